@@ -1,0 +1,1 @@
+"""forerun: a fast, deterministic engine for GGUF language models."""

@@ -1,0 +1,62 @@
+"""The `forerun` command. Each subcommand is a module here with `configure(parser)` and `run(args)`."""
+
+import argparse
+import importlib
+import logging
+import os
+import sys
+from collections.abc import Sequence
+from typing import NoReturn
+
+from forerun.errors import ForerunError
+
+# Only the chosen command's module is imported, so that `--help` and mistakes are answered at once.
+COMMANDS = {
+    "run": "complete a prompt or hold a conversation",
+    "tokenize": "show the tokens of a text",
+    "perplexity": "measure how well a model predicts a text",
+    "bench": "measure speed",
+    "lookup": "create, merge and evaluate n-gram caches",
+    "inspect": "show the metadata and tensors of a GGUF file",
+    "models": "list or remove cached models",
+}
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        self.exit(2, f"{self.prog}: error: {message}\n")
+
+
+def _parse(argv: Sequence[str]) -> argparse.Namespace:
+    parser = _Parser(prog="forerun", description="Run GGUF language models.", allow_abbrev=False)
+    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+    for name, summary in COMMANDS.items():
+        command = commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
+        if argv and argv[0] == name:
+            module = importlib.import_module(f"forerun.cli.{name}")
+            module.configure(command)
+            command.set_defaults(run=module.run)
+    return parser.parse_args(argv or ["--help"])
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Runs one command and returns its exit status."""
+    log, handler = logging.getLogger("forerun"), logging.StreamHandler()
+    log.setLevel(logging.INFO)
+    log.addHandler(handler)
+    try:
+        args = _parse(sys.argv[1:] if argv is None else argv)
+        args.run(args)
+        sys.stdout.flush()
+    except BrokenPipeError:  # the reader left, as `head` does; keep the interpreter's last flush quiet too
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 141
+    except (ForerunError, OSError, MemoryError) as error:
+        print("forerun: error:", *(str(error) or "out of memory").splitlines(), file=sys.stderr)
+        return 1
+    except KeyboardInterrupt:
+        print("\nInterrupted by user", file=sys.stderr)
+        return 130
+    finally:
+        log.removeHandler(handler)
+    return 0

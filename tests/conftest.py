@@ -1,0 +1,63 @@
+"""Fixtures for what lies outside the repository. A test that needs something absent is skipped, with the reason."""
+
+import os
+import shutil
+import subprocess
+from pathlib import Path
+
+import pytest
+from hypothesis import settings
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=50)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def shared_data():
+    """The folder of outside test sets: vocabularies with their cases, and WikiText-2."""
+    folder = Path(os.environ.get("FORERUN_TEST_DATA", Path(__file__).parents[2] / "shared" / "data"))
+    if not folder.is_dir():
+        pytest.skip(f"{folder} is absent; set FORERUN_TEST_DATA")
+    return folder
+
+
+@pytest.fixture(scope="session")
+def llama_cpp():
+    """Runs one of llama.cpp's tools, as in llama_cpp("tokenize", "-m", path), and returns the finished process."""
+    folder = os.environ.get("LLAMA_CPP_BIN")
+    if not shutil.which("llama-quantize", path=folder):
+        pytest.skip("llama.cpp's tools are not on PATH; set LLAMA_CPP_BIN")
+
+    def run(tool, *arguments):
+        command = [shutil.which(f"llama-{tool}", path=folder), *map(str, arguments)]
+        return subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, errors="replace", check=True)
+
+    return run
+
+
+@pytest.fixture(scope="session")
+def smollm_checkpoint():
+    """The folder of a real, small instruction model."""
+    from huggingface_hub import snapshot_download
+
+    patterns = ["*config.json", "tokenizer.json", "model.safetensors"]
+    try:
+        return Path(snapshot_download("HuggingFaceTB/SmolLM2-135M-Instruct", allow_patterns=patterns))
+    except OSError as error:
+        pytest.skip(f"the model cannot be downloaded: {error}")
+
+
+@pytest.fixture
+def forerun(capfd):
+    """Runs a command in this process, and returns its exit status and both outputs."""
+    from forerun.cli import main
+
+    def run(*arguments):
+        capfd.readouterr()
+        try:
+            status = main([str(argument) for argument in arguments])
+        except SystemExit as stop:
+            status = stop.code
+        return subprocess.CompletedProcess(arguments, status, *capfd.readouterr())
+
+    return run
