@@ -59,6 +59,7 @@ class GGUFFile:
         header, self.tensors = _open(self.path)
         self.version = header.version
         self.metadata: dict[str, Any] = header.metadata
+        self.value_types = header.value_types  # as the file declares them: UINT32, [STRING] and so on
         if (count := self.get("split.count", int, 1)) > 1:
             self._add_shards(count)
 

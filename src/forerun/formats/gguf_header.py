@@ -53,6 +53,7 @@ class TensorEntry(NamedTuple):
 class Header(NamedTuple):
     version: int
     metadata: dict[str, Any]
+    value_types: dict[str, str]
     tensors: dict[str, TensorEntry]
     data_start: int
 
@@ -64,7 +65,9 @@ def read_header(buffer: mmap) -> Header:
     version = reader.number("<I")
     _check_version(version)
     tensor_count, key_count = reader.count("tensors", 24), reader.count("metadata keys", 13)
-    metadata = reader.table(key_count, "key", lambda: reader.value(reader.number("<I")))
+    fields = reader.table(key_count, "key", reader.field)
+    metadata = {key: value for key, (_, value) in fields.items()}
+    value_types = {key: kind for key, (kind, _) in fields.items()}
     tensors = reader.table(tensor_count, "tensor", reader.tensor)
 
     alignment = metadata.get("general.alignment", GGUF_DEFAULT_ALIGNMENT)
@@ -72,7 +75,7 @@ def read_header(buffer: mmap) -> Header:
         raise ModelError(f"general.alignment is {alignment!r:.40}; it must be a power of two up to {_MAX_ALIGNMENT}")
     data_start = reader.position + -reader.position % alignment
     _check_layout(tensors, alignment, max(len(buffer) - data_start, 0))
-    return Header(version, metadata, tensors, data_start)
+    return Header(version, metadata, value_types, tensors, data_start)
 
 
 def _check_magic(start: bytes) -> None:
@@ -134,24 +137,30 @@ class _Reader:
         self.position = position
         return strings
 
-    def value(self, kind: int, depth: int = 0) -> Any:
-        if kind in _NUMBERS:
-            return self.number(_NUMBERS[kind])
-        if kind == GGUFValueType.STRING:
-            return self.strings(1)[0]
+    def kind(self) -> GGUFValueType:
+        code = self.number("<I")
+        if code > GGUFValueType.FLOAT64:
+            raise ModelError(f"unknown value type {code}")
+        return GGUFValueType(code)
+
+    def field(self) -> tuple[str, Any]:
+        """A value with the name of its type, such as UINT32 or [STRING]."""
+        kind = self.kind()
         if kind != GGUFValueType.ARRAY:
-            raise ModelError(f"unknown value type {kind}")
-        if depth == _MAX_NESTING:
-            raise ModelError(f"arrays are nested more than {_MAX_NESTING} deep")
-        kind = self.number("<I")
+            return kind.name, self.number(_NUMBERS[kind]) if kind in _NUMBERS else self.strings(1)[0]
+        kind = self.kind()
+        return f"[{kind.name}]", self.array(kind)
+
+    def array(self, kind: GGUFValueType, depth: int = 1) -> Any:
         if kind in _NUMBERS:
             dtype = np.dtype(_NUMBERS[kind])
             count = self.count("numbers", dtype.itemsize)
             return np.frombuffer(self.buffer, dtype, count, self.advance(count * dtype.itemsize))
-        count = self.count("array items", 8)
         if kind == GGUFValueType.STRING:
-            return self.strings(count)
-        return [self.value(kind, depth + 1) for _ in range(count)]
+            return self.strings(self.count("strings", 8))
+        if depth == _MAX_NESTING:
+            raise ModelError(f"arrays are nested more than {_MAX_NESTING} deep")
+        return [self.array(self.kind(), depth + 1) for _ in range(self.count("arrays", 12))]
 
     def tensor(self) -> TensorEntry:
         dimensions = self.number("<I")

@@ -1,0 +1,60 @@
+"""The options that give a command its text, with llama.cpp's rules for files and escapes."""
+
+import argparse
+import os
+import re
+from pathlib import Path
+
+from forerun.errors import InputError
+
+_ESCAPE = re.compile(rb"""\\(?:x([0-9a-fA-F]{2})|([nrt'"\\]))""")
+_NAMED = {b"n": b"\n", b"r": b"\r", b"t": b"\t"}
+
+
+def add_prompt_options(parser: argparse.ArgumentParser) -> None:
+    source = parser.add_mutually_exclusive_group()
+    source.add_argument("-p", "--prompt", metavar="TEXT", help="the text")
+    source.add_argument("-f", "--file", type=Path, help="a UTF-8 file that holds the text")
+    parser.add_argument(
+        "-e",
+        "--escape",
+        action=argparse.BooleanOptionalAction,
+        default=True,
+        help=r"expand \n \r \t \' \" \\ and \xHH in the text (on by default)",
+    )
+
+
+def read_prompt(args: argparse.Namespace, *, verbatim: bool = False) -> str | None:
+    """The text of -p or -f, if either was given.
+
+    Unless `verbatim`, a file loses its byte order mark, the CR of each CRLF, and one final newline.
+    """
+    if args.file is not None:
+        try:
+            text = decode_text(args.file.read_bytes(), str(args.file))
+        except OSError as error:
+            raise InputError(f"{args.file}: {error.strerror}") from None
+        if not verbatim:
+            text = text.removeprefix("\ufeff").replace("\r\n", "\n").removesuffix("\n")
+    elif args.prompt is not None:
+        text = decode_text(os.fsencode(args.prompt), "the prompt")
+    else:
+        return None
+    return expand_escapes(text) if args.escape else text
+
+
+def expand_escapes(text: str) -> str:
+    """Unknown escapes stay as typed. `\\xHH` stands for a byte, so several may make up one character."""
+
+    def expand(match: re.Match[bytes]) -> bytes:
+        return bytes([int(match[1], 16)]) if match[1] else _NAMED.get(match[2], match[2])
+
+    expanded = _ESCAPE.sub(expand, text.encode("utf-8", "surrogateescape"))
+    return decode_text(expanded, r"the text with its \xHH escapes expanded (--no-escape keeps them)")
+
+
+def decode_text(data: bytes, name: str) -> str:
+    try:
+        return data.decode()
+    except UnicodeDecodeError as error:
+        raise InputError(f"{name} is not valid UTF-8: byte 0x{data[error.start]:02X} at offset {error.start}") from None

@@ -1,0 +1,84 @@
+"""Chat templates: messages to a prompt in which only the template speaks in control tokens."""
+
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from functools import cached_property
+from re import Pattern
+from typing import Any, Self
+
+from forerun.errors import ForerunError
+from forerun.formats.gguf import GGUFFile
+from forerun.text.masking import Mask, any_opener, spelled_opener
+from forerun.text.messages import normalize
+from forerun.text.tokenizer import Tokenizer
+
+CHATML = (
+    "{% for message in messages %}<|im_start|>{{ message.role }}\n{{ message.content }}<|im_end|>\n{% endfor %}"
+    "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
+)
+
+
+class ChatTemplate:
+    """A Jinja chat template. Further `variables`, such as `tools`, reach it under their names."""
+
+    def __init__(self, tokenizer: Tokenizer, source: str) -> None:
+        self.tokenizer, self.source = tokenizer, source
+        self.is_default = False
+        self._controls = {tokenizer.tokens[token] for token in tokenizer.control} - {""}
+
+    @classmethod
+    def of(cls, file: GGUFFile, tokenizer: Tokenizer) -> Self:
+        """The model's template; ChatML, marked `is_default`, if it has none."""
+        source = file.get("tokenizer.chat_template", str, "")
+        template = cls(tokenizer, CHATML if source in ("", "chatml") else source)
+        template.is_default = not source
+        return template
+
+    def render(
+        self, messages: Sequence[Mapping[str, Any]], *, add_generation_prompt: bool = True, **variables: Any
+    ) -> str:
+        """The prompt as text, for people to read. Tokenizing it would let messages spell control tokens."""
+        return self._render({**variables, "messages": normalize(messages)}, add_generation_prompt)
+
+    def encode(
+        self, messages: Sequence[Mapping[str, Any]], *, add_generation_prompt: bool = True, **variables: Any
+    ) -> list[int]:
+        """The prompt's ids. A control token's spelling in a message or a variable is ordinary text."""
+        inputs = {**variables, "messages": normalize(messages)}
+        masked, mask = self._render_masked(inputs, add_generation_prompt)
+        tokenizer, tokens = self.tokenizer, []
+        for part in tokenizer.split_control(masked):
+            tokens += [part] if isinstance(part, int) else tokenizer.encode(mask.restore(part), parse_special=False)
+        if tokenizer.add_bos and tokenizer.bos is not None:
+            tokens.insert(0, tokenizer.bos)
+        while tokens[:2] == [tokenizer.bos] * 2:
+            del tokens[0]
+        return tokens
+
+    @cached_property
+    def _spelled_opener(self) -> Pattern[str]:
+        return spelled_opener(self._controls)
+
+    @cached_property
+    def _compiled(self) -> Callable[[Mapping[str, Any]], str]:
+        from forerun.text.sandbox import SandboxedTemplate  # raw prompts need not wait for Jinja's import
+
+        return SandboxedTemplate(self.source).render
+
+    def _render_masked(self, inputs: Mapping[str, Any], add_generation_prompt: bool) -> tuple[str, Mask]:
+        text = self._render(inputs, add_generation_prompt)
+        mask = Mask({spelling[0] for spelling in self._controls}, text)
+        # Hiding every opener is safe however the template cuts and joins strings. Where that changes the prompt,
+        # because the template looks for "</think>" say, only what spells a control token is hidden.
+        with suppress(ForerunError):
+            masked = self._render(mask.hide(inputs, any_opener(self._controls)), add_generation_prompt)
+            if mask.restore(masked) == text:
+                return masked, mask
+        return self._render(mask.hide(inputs, self._spelled_opener), add_generation_prompt), mask
+
+    def _render(self, inputs: Mapping[str, Any], add_generation_prompt: bool) -> str:
+        tokenizer = self.tokenizer
+        named = {"bos": tokenizer.bos, "eos": tokenizer.eos, "unk": tokenizer.unk, "pad": tokenizer.pad}
+        given = {f"{kind}_token": "" if token is None else tokenizer.tokens[token] for kind, token in named.items()}
+        options = {"tools": None, "documents": None, "add_generation_prompt": add_generation_prompt}
+        return self._compiled(given | options | dict(inputs))

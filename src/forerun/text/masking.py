@@ -1,0 +1,58 @@
+"""Hides the first character of control tokens' spellings behind stand-ins, and brings it back."""
+
+import json
+import re
+from collections.abc import Collection, Mapping
+from typing import Any
+
+from forerun.errors import InputError
+
+# Rare ideographs, because they are printable and have no case: `repr` would spell out a private-use character.
+_STAND_INS = range(0x20000, 0x2A6D7)
+_JSON_ESCAPE = re.compile(r"\\ud8..\\ud...")
+
+
+class Mask:
+    """A stand-in for each of `openers`. None of them occurs in `text`."""
+
+    def __init__(self, openers: Collection[str], text: str) -> None:
+        used = {*text, *_JSON_ESCAPE.findall(text)}
+        free = (each for each in map(chr, _STAND_INS) if each not in used and _escaped(each) not in used)
+        self._stand_ins = dict(zip(openers, free, strict=False))
+        if len(self._stand_ins) < len(openers):
+            raise InputError("the messages hold too many different characters")
+
+    def hide(self, value: Any, where: re.Pattern[str]) -> Any:
+        """A copy of `value` with a stand-in for each opener that `where` matches, in every string however deep."""
+        if isinstance(value, str):
+            return where.sub(lambda opener: self._stand_ins[opener[0]], value)
+        if isinstance(value, Mapping):
+            return {self.hide(key, where): self.hide(item, where) for key, item in value.items()}
+        if isinstance(value, list | tuple):
+            items = [self.hide(item, where) for item in value]
+            return items if isinstance(value, list) else tuple(items)
+        return value
+
+    def restore(self, text: str) -> str:
+        for opener, stand_in in self._stand_ins.items():
+            text = text.replace(stand_in, opener).replace(_escaped(stand_in), _escaped(opener))
+        return text
+
+
+def any_opener(spellings: Collection[str]) -> re.Pattern[str]:
+    """Matches every character that some spelling starts with."""
+    return re.compile(_either({spelling[0] for spelling in spellings}))
+
+
+def spelled_opener(spellings: Collection[str]) -> re.Pattern[str]:
+    """Matches the first character of a spelling, or of an unfinished one that ends the string."""
+    unfinished = {spelling[:length] for spelling in spellings for length in range(1, len(spelling))}
+    return re.compile(rf"(?={any_opener(spellings).pattern})(?={_either(spellings)}|{_either(unfinished)}\s*\Z)(?s:.)")
+
+
+def _either(strings: Collection[str]) -> str:
+    return f"(?:{'|'.join(map(re.escape, strings)) or '(?!)'})"
+
+
+def _escaped(character: str) -> str:
+    return json.dumps(character)[1:-1]

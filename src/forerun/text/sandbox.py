@@ -1,0 +1,63 @@
+"""Runs a model's Jinja template in a sandbox, with the settings and helpers that its authors had in transformers."""
+
+import json
+import traceback
+from collections.abc import Mapping
+from datetime import datetime
+from typing import Any, NoReturn
+
+from jinja2 import TemplateSyntaxError, nodes
+from jinja2.ext import Extension, loopcontrols
+from jinja2.parser import Parser
+from jinja2.sandbox import ImmutableSandboxedEnvironment
+
+from forerun.errors import InputError, ModelError
+
+
+class _GenerationBlocks(Extension):
+    """`{% generation %}` marks the assistant's text for training, and does not change the output."""
+
+    tags = {"generation"}  # noqa: RUF012
+
+    def parse(self, parser: Parser) -> list[nodes.Node]:
+        next(parser.stream)
+        return parser.parse_statements(("name:endgeneration",), drop_needle=True)
+
+
+def _refuse(reason: object) -> NoReturn:
+    raise InputError(f"the chat template refuses these messages: {_one_line(reason)}")
+
+
+def _to_json(value: object, ensure_ascii: bool = False, **layout: Any) -> str:
+    """Jinja's own filter sorts keys and escapes HTML, which no model saw in training."""
+    return json.dumps(value, ensure_ascii=ensure_ascii, **layout)
+
+
+def _one_line(message: object) -> str:
+    return " ".join(str(message).split())[:400]
+
+
+class SandboxedTemplate:
+    def __init__(self, source: str) -> None:
+        environment = ImmutableSandboxedEnvironment(
+            trim_blocks=True, lstrip_blocks=True, extensions=[loopcontrols, _GenerationBlocks]
+        )
+        environment.filters["tojson"] = _to_json
+        environment.globals.update(raise_exception=_refuse, strftime_now=lambda layout: datetime.now().strftime(layout))
+        try:
+            self._template = environment.from_string(source)
+        except TemplateSyntaxError as error:
+            raise ModelError(f"the chat template is not valid at line {error.lineno}: {_one_line(error)}") from None
+        except (RecursionError, SyntaxError, ValueError) as error:  # beyond what Python can compile
+            raise ModelError(f"the chat template is not valid: {_one_line(error)}") from None
+
+    def render(self, variables: Mapping[str, Any]) -> str:
+        try:
+            return self._template.render(variables)
+        except InputError:
+            raise
+        except Exception as error:  # a template is a program, and can fail in any way
+            frames = traceback.walk_tb(error.__traceback__)
+            lines = [line for frame, line in frames if frame.f_code.co_filename == self._template.filename]
+            where = f" at line {lines[-1]}" if lines else ""
+            raise ModelError(f"the chat template failed{where}: {_one_line(error) or type(error).__name__}") from None

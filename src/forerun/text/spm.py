@@ -1,0 +1,72 @@
+"""SentencePiece BPE, the tokenizer model `llama`: neighbours join in the order of the joined token's score."""
+
+import re
+from functools import cached_property
+from typing import Any
+
+from forerun.errors import ModelError
+from forerun.text.vocabulary import Vocabulary
+
+_BYTE_SPELLINGS = [f"<0x{byte:02X}>" for byte in range(256)]
+_BYTES = {spelling: bytes([byte]) for byte, spelling in enumerate(_BYTE_SPELLINGS)}
+_UNKNOWN = " unknown"  # no token that text can reach holds a plain space
+_UNREACHABLE = re.compile(r"[ \0\ud800-\udfff]|\A\Z")
+
+
+class SentencePieces:
+    add_bos = True
+
+    def __init__(self, vocabulary: Vocabulary) -> None:
+        self._vocabulary = vocabulary
+        self._scores = vocabulary.per_token("tokenizer.ggml.scores", 0.0)
+        self.space_prefix = vocabulary.file.get("tokenizer.ggml.add_space_prefix", bool, True)
+
+    def words(self, text: str) -> list[str]:
+        return self._word_pattern.findall(text.replace(" ", "▁"))
+
+    def encode_word(self, word: str) -> list[int]:
+        processor, tokens = self._processor
+        return [token for piece in processor.encode(word) if (token := tokens[piece]) is not None]
+
+    def piece(self, spelling: str) -> bytes:
+        return _BYTES.get(spelling) or spelling.replace("▁", " ").encode("utf-8", "surrogateescape")
+
+    @cached_property
+    def _word_pattern(self) -> re.Pattern[str]:
+        """SentencePiece has no words, but a cut that no token spans changes nothing and lets results be reused."""
+        spellings, steps = " ".join(self._vocabulary.tokens), ["[^▁\n]++"]
+        for separator in "▁\n":
+            if before := set(re.findall(f"(?<=([^ ])){separator}", spellings)):
+                steps.append(f"(?<=[{re.escape(''.join(before))}]){separator}")
+        return re.compile(f".(?:{'|'.join(steps)})*+", re.DOTALL)
+
+    @cached_property
+    def _processor(self) -> tuple[Any, list[int | None]]:
+        """The library's model of the tokens that plain text may become, and our id for each of its pieces."""
+        from sentencepiece import SentencePieceProcessor
+        from sentencepiece.sentencepiece_model_pb2 import ModelProto
+
+        vocabulary, scores = self._vocabulary, self._scores.tolist()
+        model = ModelProto(
+            trainer_spec={"model_type": "BPE", "byte_fallback": True},
+            normalizer_spec={"add_dummy_prefix": False, "remove_extra_whitespaces": False},
+        )
+        add = model.pieces.add
+        add(piece=_UNKNOWN, type="UNKNOWN")
+        tokens = [vocabulary.unk]
+        for spelling, byte in _BYTES.items():
+            add(piece=spelling, type="BYTE")
+            tokens.append(vocabulary.ids.get(spelling, vocabulary.unk) if byte != b"\0" else self._null())
+        for spelling, token in vocabulary.ids.items():
+            if token not in vocabulary.control and spelling not in _BYTES and not _UNREACHABLE.search(spelling):
+                add(piece=spelling, score=scores[token])
+                tokens.append(token)
+        try:
+            return SentencePieceProcessor(model_proto=model.SerializeToString()), tokens
+        except (RuntimeError, ValueError) as error:
+            raise ModelError(f"{vocabulary.file.path}: the vocabulary is not valid: {error}") from None
+
+    def _null(self) -> int | None:
+        """The library allows no piece for NUL, so it arrives as a byte."""
+        ids = self._vocabulary.ids
+        return ids.get("\0", ids.get("<0x00>", self._vocabulary.unk))

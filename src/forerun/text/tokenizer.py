@@ -1,0 +1,181 @@
+"""Text to ids and back. Special tokens are split out, the rest is cut into words, and each word is encoded once."""
+
+import logging
+from collections.abc import Callable, Iterable, Iterator
+from functools import cached_property
+from itertools import chain, groupby
+from typing import Protocol
+
+from gguf import TokenType
+
+from forerun.errors import InputError
+from forerun.formats.gguf import GGUFFile
+from forerun.text.bpe import BytePairs
+from forerun.text.specials import SpecialSplitter
+from forerun.text.spm import SentencePieces
+from forerun.text.vocabulary import Vocabulary
+from forerun.text.wordpiece import WordPieces
+
+log = logging.getLogger(__name__)
+
+_BLOCK = 1 << 16  # characters handled at a time
+_UNSETTLED_WORDS = 4  # more text can change the last words of a block: "we", "'", "l" become "we", "'ll"
+
+
+class _Algorithm(Protocol):
+    add_bos: bool  # unless the file says otherwise
+    space_prefix: bool  # whether each stretch of text between special tokens gains a leading space
+
+    def words(self, text: str, /) -> list[str]:
+        """Cuts a text into parts that are encoded independently. Joined again, they are an equivalent text."""
+
+    def encode_word(self, word: str) -> list[int]: ...
+
+    def piece(self, spelling: str) -> bytes: ...
+
+
+_ALGORITHMS: dict[str, Callable[[Vocabulary], _Algorithm]] = {
+    "llama": SentencePieces,
+    "gpt2": BytePairs,
+    "bert": WordPieces,
+}
+
+
+class _WordCache(dict[str, list[int]]):
+    """Most words of a text have been seen before. Holds about 30 MB at most."""
+
+    def __init__(self, encode_word: Callable[[str], list[int]]) -> None:
+        self._encode_word = encode_word
+
+    def __missing__(self, word: str) -> list[int]:
+        tokens = self._encode_word(word)
+        if len(word) <= 32:
+            if len(self) >= 1 << 17:
+                self.clear()
+            self[word] = tokens
+        return tokens
+
+
+class Tokenizer(Vocabulary):
+    """The tokenizer of a GGUF file. Threads may share one."""
+
+    def __init__(self, file: GGUFFile) -> None:
+        super().__init__(file)
+        self._algorithm = _ALGORITHMS[self.model](self)
+        self._cache = _WordCache(self._algorithm.encode_word)
+        self._user_defined = self.of_type(TokenType.USER_DEFINED)
+        self._unused = self.of_type(TokenType.UNUSED)
+        self._all_specials = self._splitter(self._user_defined | self.control)
+        self._plain_specials = self._splitter(self._user_defined)
+
+        framed = self.model == "bert"  # always [CLS] text [SEP], whatever the file says
+        add_bos = framed or file.get("tokenizer.ggml.add_bos_token", bool, self._algorithm.add_bos)
+        self.add_bos = add_bos and self.bos is not None
+        self.add_eos = not framed and file.get("tokenizer.ggml.add_eos_token", bool, False) and self.eos is not None
+        self._closer = self.sep if framed else self.eos if self.add_eos else None
+
+    @cached_property
+    def newline(self) -> int | None:
+        """The token of a line feed."""
+        tokens = self._cache["\n"]
+        if tokens and self.piece(tokens[0]) == b"\n":
+            return tokens[0]
+        log.warning("the vocabulary has no newline token; the padding token stands in for it")
+        return self.pad
+
+    def encode(self, text: str, *, add_special: bool = False, parse_special: bool = True) -> list[int]:
+        """`add_special` adds BOS and EOS where the vocabulary asks; `parse_special` reads control tokens' spellings."""
+        pieces = self.encode_pieces([text], add_special=add_special, parse_special=parse_special)
+        return list(chain.from_iterable(pieces))
+
+    def encode_pieces(
+        self, chunks: Iterable[str], *, add_special: bool = False, parse_special: bool = True
+    ) -> Iterator[list[int]]:
+        """The ids of the joined chunks, some at a time. Memory grows with the longest word, not with the text."""
+        tokens = [self.bos] if add_special and self.add_bos and self.bos is not None else []
+        splitter = self._all_specials if parse_special else self._plain_specials
+        prefix = " " if self._algorithm.space_prefix else ""
+        text, limit = "", _BLOCK
+        for part in splitter.split(_blocks(chunks)):
+            if isinstance(part, int):
+                tokens += self._encode_words(self._algorithm.words(text) if text else [])
+                tokens.append(part)
+                text, limit = "", _BLOCK
+            elif len(text := (text or prefix) + part) >= limit:
+                words = self._algorithm.words(text)
+                tokens += self._encode_words(words[:-_UNSETTLED_WORDS])
+                text = "".join(words[-_UNSETTLED_WORDS:])
+                limit = max(_BLOCK, 2 * len(text))  # doubling keeps one endless word linear
+            if len(tokens) >= _BLOCK // 8:
+                yield tokens
+                tokens = []
+        tokens += self._encode_words(self._algorithm.words(text) if text else [])
+        if add_special and self._closer is not None:
+            tokens.append(self._closer)
+        if tokens:
+            yield tokens
+
+    def split_control(self, text: str) -> Iterator[str | int]:
+        """The text as the ids of its control tokens and the whole stretches between them."""
+        parts = self._all_specials.split([text])
+        spelled = (self.tokens[part] if isinstance(part, int) and part not in self.control else part for part in parts)
+        for is_text, run in groupby(spelled, key=lambda part: isinstance(part, str)):
+            if is_text:
+                yield "".join(map(str, run))
+            else:
+                yield from run
+
+    def piece(self, token: int, *, special: bool = False) -> bytes:
+        """The bytes of one token, which need not be whole characters. Control tokens are empty unless `special`."""
+        if not 0 <= token < len(self):
+            raise InputError(f"token id {token} is out of range: the vocabulary has {len(self)} tokens")
+        if token in self._unused or (token in self.control and not special):
+            return b""
+        if token in self.control or token in self._user_defined:
+            return self.tokens[token].encode("utf-8", "surrogateescape")
+        return self._algorithm.piece(self.tokens[token])
+
+    def decode(self, ids: Iterable[int], *, special: bool = False) -> str:
+        """Undoes `encode`, so it drops the spaces that SentencePiece adds. For a continuation, use TextStream."""
+        text, at_start = bytearray(), True
+        for token in ids:
+            piece = self.piece(token, special=special)
+            if token in self.control or token in self._user_defined:
+                text += piece
+                at_start = at_start or bool(piece)
+            else:
+                text += piece.removeprefix(b" ") if at_start and self._algorithm.space_prefix else piece
+                at_start = False
+        return text.decode(errors="replace")
+
+    def _encode_words(self, words: list[str]) -> Iterable[int]:
+        return chain.from_iterable(map(self._cache.__getitem__, words))
+
+    def _splitter(self, tokens: frozenset[int]) -> SpecialSplitter:
+        ids = {self.tokens[token]: token for token in sorted(tokens)}
+        # GGUF has no key for Phi-3's tokens that swallow the blanks after them, so its name has to tell.
+        name = self.file.get("general.name", str, "").lower()
+        if "phi-3" not in name and "phi3" not in name:
+            return SpecialSplitter(ids)
+        return SpecialSplitter(ids, tokens - {ids.get(spelling) for spelling in ("<unk>", "<s>", "<|endoftext|>")})
+
+
+def _blocks(chunks: Iterable[str]) -> Iterator[str]:
+    """The same text in blocks of about one size, checked to be Unicode."""
+    offset, block = 0, ""
+    for chunk in chunks:
+        if not isinstance(chunk, str):
+            raise InputError(f"the text to tokenize must be a string, not {type(chunk).__name__}")
+        for start in range(0, len(chunk), _BLOCK):
+            part = chunk[start : start + _BLOCK]
+            try:
+                part.encode()
+            except UnicodeEncodeError as error:
+                code, where = ord(part[error.start]), offset + error.start
+                raise InputError(f"the text is not valid Unicode: lone surrogate U+{code:04X} at {where}") from None
+            offset += len(part)
+            block += part
+            if len(block) >= _BLOCK:
+                yield block
+                block = ""
+    yield block

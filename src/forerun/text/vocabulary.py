@@ -1,0 +1,115 @@
+"""The token list of a GGUF file, and which of its tokens are special."""
+
+import hashlib
+import logging
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+from gguf import TokenType
+from numpy.typing import NDArray
+
+from forerun.errors import ModelError
+from forerun.formats.gguf import GGUFFile
+
+log = logging.getLogger(__name__)
+
+_DEFAULT_IDS = {
+    "llama": {"unknown": 0, "bos": 1, "eos": 2},
+    "gpt2": {"bos": 11, "eos": 11},
+    "bert": {"padding": 0, "unknown": 100, "bos": 101, "seperator": 102, "mask": 103},
+}
+
+# An id that the file leaves out goes to the first of these spellings that the vocabulary has.
+_USUAL_SPELLINGS = {
+    "eot": "<|eot_id|> <|im_end|> <|end|> <end_of_turn> <end_of_utterance> <EOT> _<EOT> [EOT] <｜end▁of▁sentence｜>"
+    " <|endoftext|> <|end_of_text|>",
+    "eom": "<|eom_id|>",
+    "fim_pre": "<|fim_prefix|> <fim-prefix> <fim_prefix> <｜fim▁begin｜> <PRE> ▁<PRE> <|code_prefix|> <|prefix|>",
+    "fim_suf": "<|fim_suffix|> <fim-suffix> <fim_suffix> <｜fim▁hole｜> <SUF> ▁<SUF> <|code_suffix|> <|suffix|>",
+    "fim_mid": "<|fim_middle|> <fim-middle> <fim_middle> <｜fim▁end｜> <MID> ▁<MID> <|code_middle|> <|middle|>",
+    "fim_pad": "<|fim_pad|> <fim-pad> <fim_pad> <PAD> [PAD]",
+    "fim_rep": "<|fim_repo|> <|repo_name|> <fim-repo> <REPO> <reponame>",
+    "fim_sep": "<|file_sep|>",
+}
+
+_END_SPELLINGS = (
+    _USUAL_SPELLINGS["eot"]
+    + " <|eom_id|> </s> <eos> <turn|> <|tool_response> <|return|> <|call|> <|calls|> <|flush|> [EOS]"
+)
+
+
+class Vocabulary:
+    """Spellings, types and special ids. An id is None where the vocabulary has no such token."""
+
+    def __init__(self, file: GGUFFile) -> None:
+        self.file = file
+        self.model = file.get("tokenizer.ggml.model", str)
+        if self.model not in _DEFAULT_IDS:
+            known = ", ".join(_DEFAULT_IDS)
+            raise ModelError(f"{file.path}: the tokenizer model {self.model!r:.40} is not supported, only {known}")
+        self.tokens = self.strings("tokenizer.ggml.tokens")
+        if not self.tokens:
+            raise ModelError(f"{file.path}: the vocabulary is empty")
+        self.ids = dict(zip(self.tokens, range(len(self)), strict=True))
+        self.types = self.per_token("tokenizer.ggml.token_type", TokenType.NORMAL).astype(np.int32)
+
+        self.bos, self.eos, self.eot, self.eom = map(self._special_id, ("bos", "eos", "eot", "eom"))
+        self.unk, self.sep, self.pad, self.mask = map(self._special_id, ("unknown", "seperator", "padding", "mask"))
+        self.fim_pre, self.fim_suf, self.fim_mid = map(self._special_id, ("fim_pre", "fim_suf", "fim_mid"))
+        self.fim_pad, self.fim_rep, self.fim_sep = map(self._special_id, ("fim_pad", "fim_rep", "fim_sep"))
+        self.end_of_generation = self._end_tokens()
+        self.control = self.of_type(TokenType.CONTROL) | self.of_type(TokenType.UNKNOWN)
+
+    def __len__(self) -> int:
+        return len(self.tokens)
+
+    @cached_property
+    def fingerprint(self) -> bytes:
+        """16 bytes that identify the token list."""
+        digest = hashlib.blake2b(np.fromiter(map(len, self.tokens), "<u8").tobytes(), digest_size=16)
+        digest.update("".join(self.tokens).encode("utf-8", "surrogatepass"))
+        return digest.digest()
+
+    def of_type(self, kind: TokenType) -> frozenset[int]:
+        return frozenset(np.flatnonzero(self.types == kind).tolist())
+
+    def strings(self, key: str) -> list[str]:
+        strings = self.file.get(key, list)
+        if strings and not isinstance(strings[0], str):
+            raise ModelError(f"{self.file.path}: the key {key} is not a list of strings")
+        return strings
+
+    def per_token(self, key: str, default: float) -> NDArray[Any]:
+        values = self.file.get(key, np.ndarray, np.full(len(self), default))
+        if len(values) < len(self):
+            raise ModelError(f"{self.file.path}: the key {key} has {len(values)} entries for {len(self)} tokens")
+        return values[: len(self)]
+
+    def _special_id(self, kind: str) -> int | None:
+        key = f"tokenizer.ggml.{kind}_token_id"
+        token = self.file.get(key, int, None)
+        if token is not None:
+            if 0 <= token < len(self):
+                return token
+            log.warning("bad special token: %s is %d, but there are %d tokens; ignoring it", key, token, len(self))
+        for spelling in _USUAL_SPELLINGS.get(kind, "").split():
+            if spelling in self.ids:
+                self.types[self.ids[spelling]] = TokenType.CONTROL
+                return self.ids[spelling]
+        default = _DEFAULT_IDS[self.model].get(kind)
+        return default if default is not None and default < len(self) else None
+
+    def _end_tokens(self) -> frozenset[int]:
+        spelled = {spelling: self.ids[spelling] for spelling in _END_SPELLINGS.split() if spelling in self.ids}
+        self.types[list(spelled.values())] = TokenType.CONTROL
+        named = (self.eos, self.eot, self.eom, self.fim_pad, self.fim_rep, self.fim_sep)
+        ends = {*spelled.values(), *(token for token in named if token is not None)}
+        # In these chat formats the token ends one part of a reply, or is ordinary markup.
+        has_calls = spelled.keys() & {"<|call|>", "<|calls|>"} and spelled.keys() & {"<|return|>", "<|flush|>"}
+        if has_calls and "<|end|>" in spelled:
+            ends.remove(spelled["<|end|>"])
+        if "<|tool_response>" in spelled and "</s>" in spelled:
+            ends.remove(spelled["</s>"])
+            self.types[spelled["</s>"]] = TokenType.NORMAL
+        return frozenset(ends)
