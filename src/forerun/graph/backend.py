@@ -1,0 +1,33 @@
+"""What the engine asks of a device."""
+
+from dataclasses import dataclass
+from typing import Protocol
+
+from forerun.graph.batch import Batch
+from forerun.graph.ops import Floats
+
+PAGE_TOKENS = 64
+
+
+@dataclass(frozen=True)
+class BackendOptions:
+    n_ctx: int  # the pool holds at least one sequence this long, unless `cache_bytes` forbids it
+    step_rows: int = 512
+    threads: int | None = None
+    key_type: str = "f16"
+    value_type: str = "f16"
+    cache_bytes: int | None = None  # by default, half of the memory that is free once the weights are loaded
+    repack: bool | None = None  # by default, as many weights as fit in memory
+
+
+class Backend(Protocol):
+    """Runs one `Program`, and owns its weights and the bytes of the KV pages. One thread uses it at a time."""
+
+    @property
+    def page_count(self) -> int:
+        """The pool's size. Pages are numbered from 0, and each holds PAGE_TOKENS tokens of every layer."""
+
+    def run(self, batch: Batch) -> Floats:
+        """Writes the batch's keys and values to its sequences' pages. Returns the logits of its output rows."""
+
+    def copy_page(self, source: int, target: int) -> None: ...

@@ -1,0 +1,27 @@
+"""Architectures. A file here that defines an `Architecture` registers it under the file's name."""
+
+import importlib
+import pkgutil
+from functools import cache
+
+from forerun.errors import ModelError
+from forerun.formats.gguf import GGUFFile
+from forerun.models.blocks import Architecture
+
+
+@cache
+def architectures() -> dict[str, type[Architecture]]:
+    modules = (importlib.import_module(f"{__name__}.{found.name}") for found in pkgutil.iter_modules(__path__))
+    return {
+        module.__name__.rpartition(".")[2]: value
+        for module in modules
+        for value in vars(module).values()
+        if isinstance(value, type) and value.__module__ == module.__name__ and Architecture in value.__mro__[1:]
+    }
+
+
+def load(file: GGUFFile) -> Architecture:
+    known = architectures()
+    if file.architecture not in known:
+        raise ModelError(f"{file.path}: unknown architecture {file.architecture!r}; known: {', '.join(known)}")
+    return known[file.architecture](file)
