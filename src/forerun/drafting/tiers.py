@@ -1,0 +1,62 @@
+"""The three n-gram tiers: a request's own context, what earlier requests taught, and a corpus."""
+
+import logging
+from collections.abc import Sequence
+from contextlib import nullcontext
+from pathlib import Path
+
+from forerun import _lookup
+from forerun._lookup import History, Table
+from forerun.drafting.cache_files import CacheFile, Format, Vocabulary, destination, naming, write_cache
+
+__all__ = ["CONTEXT_BYTES", "DYNAMIC_BYTES", "History", "Tiers"]
+
+# At its cap a tier forgets its rarest keys until half is free, and goes on learning. A token costs at most 256 bytes.
+CONTEXT_BYTES = 64 << 20
+DYNAMIC_BYTES = 256 << 20
+
+_log = logging.getLogger(__name__)
+
+
+class Tiers:
+    """The static and dynamic tiers, which all requests share. Use them and their histories from one thread at a time.
+
+    `static` must exist. `dynamic` is read now if it exists, and is where `save` writes.
+    """
+
+    def __init__(
+        self,
+        vocab_size: int,
+        fingerprint: bytes,
+        *,
+        static: Path | None = None,
+        dynamic: Path | None = None,
+        dynamic_bytes: int = DYNAMIC_BYTES,
+        context_bytes: int = CONTEXT_BYTES,
+    ) -> None:
+        self._vocabulary = Vocabulary.of(vocab_size, fingerprint)
+        self._context_bytes = context_bytes
+        self._path = destination(dynamic) if dynamic else None
+        self._format = Format.FORERUN
+
+        learned = Table(dynamic_bytes)
+        if self._path and self._path.exists():
+            file = CacheFile(self._path)
+            self._format, learned = file.format, file.table(self._vocabulary, dynamic_bytes)
+            if learned.forgotten_keys:
+                _log.warning("%s exceeds the dynamic tier's cap: %d rare keys dropped", dynamic, learned.forgotten_keys)
+
+        index = CacheFile(static).index(self._vocabulary) if static else memoryview(Table(0).pack_index())
+        with naming(static) if static else nullcontext():
+            self._native = _lookup.Tiers(vocab_size, index, learned)
+
+    def begin(self, prompt: Sequence[int]) -> History:
+        """One request's history, whose context tier knows `prompt` and nothing else."""
+        history = self._native.begin(self._context_bytes)
+        history.extend(prompt)
+        return history
+
+    def save(self) -> None:
+        """Replaces the dynamic tier's file, if it has one, in the format that the file was found in."""
+        if self._path:
+            write_cache(self._path, self._native.dynamic, self._vocabulary, self._format)
