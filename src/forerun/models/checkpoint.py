@@ -15,6 +15,8 @@ from forerun.errors import ModelError
 Config = Mapping[str, Any]  # the contents of config.json
 Metadata = dict[str, int | float | str]
 
+_LAYER = re.compile(r"(?<=\.)\d+(?=\.)")
+
 # Module names, with {} for the layer. A module's weight and bias keep their suffixes.
 DENSE_TENSORS: Mapping[str, str] = MappingProxyType(
     {
@@ -63,11 +65,10 @@ class Checkpoint:
             **_rope_metadata(config),
         }
 
-    def rename(self, name: str) -> str | None:
-        """The GGUF name of a checkpoint's tensor, or None if the architecture has no such module."""
+    def rename(self, name: str) -> str:
+        """The GGUF name of a weight or bias of one of the modules in `tensors`."""
         module, _, suffix = name.rpartition(".")
-        target = self.tensors.get(re.sub(r"(?<=\.)\d+(?=\.)", "{}", module))
-        return target and target.format(*re.findall(r"(?<=\.)\d+(?=\.)", module)) + "." + suffix
+        return self.tensors[_LAYER.sub("{}", module)].format(*_LAYER.findall(module)) + "." + suffix
 
     def shapes(self, config: Config) -> dict[str, tuple[int, ...]]:
         """The shape of each module's weight, by the last part of its GGUF name. A bias has one entry for each row."""

@@ -1,0 +1,63 @@
+"""From a transformers checkpoint to a GGUF file, without PyTorch and in bounded memory."""
+
+import logging
+from pathlib import Path
+from typing import Any
+
+import gguf
+
+from forerun.convert.folder import Weights, read_json
+from forerun.convert.plan import plan_tensors
+from forerun.convert.vocabulary import add_vocabulary
+from forerun.convert.writing import parse_outtype, write_model
+from forerun.errors import InputError, ModelError
+from forerun.formats.atomic import replacing
+from forerun.models import architectures
+from forerun.models.checkpoint import Checkpoint, Config
+
+log = logging.getLogger(__name__)
+
+_VALUE_TYPES = {int: gguf.GGUFValueType.UINT32, float: gguf.GGUFValueType.FLOAT32, str: gguf.GGUFValueType.STRING}
+
+
+def convert(source: Path, outfile: Path, outtype: str = "Q8_0") -> None:
+    """Converts the checkpoint in the folder `source`. `outfile` appears whole or not at all."""
+    weight_type = parse_outtype(outtype)
+    config = read_json(source / "config.json")
+    architecture, checkpoint = _find_architecture(config)
+    metadata = checkpoint.metadata(config)
+    weights = Weights(source)
+    if outfile.exists() and any(outfile.samefile(path) for path in weights.files):
+        raise InputError(f"{outfile} is part of the checkpoint; choose another output file")
+    tensors = plan_tensors(weights, architecture, checkpoint, config)
+
+    name = source.resolve().name
+    writer = gguf.GGUFWriter(None, architecture)
+    writer.add_type("model")
+    writer.add_name(name)
+    for key, value in metadata.items():
+        writer.add_key_value(f"{architecture}.{key}", value, _VALUE_TYPES[type(value)])
+    add_vocabulary(writer, source, config, int(metadata["vocab_size"]))
+    log.info("converting %s to %s", name, weight_type.name)
+    with replacing(outfile) as partial:
+        write_model(writer, partial, tensors, weight_type)
+
+
+def check_config(source: Path) -> None:
+    """Raises what `convert` would about config.json, so that nobody downloads weights that cannot be used."""
+    config = read_json(source / "config.json")
+    _find_architecture(config)[1].metadata(config)
+
+
+def _find_architecture(config: Config) -> tuple[str, Checkpoint]:
+    known = {
+        class_name: (name, architecture.checkpoint)
+        for name, architecture in architectures().items()
+        for class_name in architecture.checkpoint.classes
+    }
+    listed: Any = config.get("architectures")
+    if not isinstance(listed, list) or not listed:
+        raise ModelError("config.json does not list the model's class under 'architectures'")
+    if str(listed[0]) not in known:
+        raise ModelError(f"unknown architecture {listed[0]!r}; forerun converts {', '.join(sorted(known))}")
+    return known[listed[0]]

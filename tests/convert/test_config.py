@@ -1,0 +1,102 @@
+import numpy as np
+import pytest
+
+from tests.checkpoints import make_checkpoint
+
+YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 128}
+
+
+def hyperparameters(file, prefix):
+    return {key.removeprefix(prefix): value for key, value in file.metadata.items() if key.startswith(prefix)}
+
+
+def test_hyperparameters_have_llama_cpps_keys(empty):
+    make_checkpoint(empty.path, "qwen3")
+    assert hyperparameters(empty.convert(), "qwen3.") == {
+        "vocab_size": 320,
+        "block_count": 2,
+        "context_length": 512,
+        "embedding_length": 64,
+        "feed_forward_length": 96,
+        "attention.head_count": 4,
+        "attention.head_count_kv": 2,
+        "attention.key_length": 32,
+        "attention.value_length": 32,
+        "attention.layer_norm_rms_epsilon": pytest.approx(1e-5),
+        "rope.dimension_count": 32,
+        "rope.freq_base": 10000,
+    }
+
+
+@pytest.mark.parametrize("spelling", ["transformers 4", "transformers 5"])
+@pytest.mark.parametrize(
+    ("rope", "expected"),
+    [
+        ({}, {}),
+        ({"type": "linear", "factor": 2}, {"type": "linear", "factor": 2}),
+        (YARN, {"type": "yarn", "factor": 4, "original_context_length": 128}),
+        ({"type": "yarn", "factor": 4}, {"type": "yarn", "factor": 4, "original_context_length": 512}),
+        (
+            YARN | {"factor": None, "attention_factor": 1.5, "beta_fast": 16, "beta_slow": 2},
+            {"type": "yarn", "factor": 4, "original_context_length": 128}
+            | {"yarn_attn_factor": 1.5, "yarn_beta_fast": 16, "yarn_beta_slow": 2},
+        ),
+    ],
+)
+def test_rope_settings_are_read_in_both_spellings(llama, spelling, rope, expected):
+    if spelling == "transformers 4":
+        llama.edit("config.json", rope_parameters=None, rope_theta=500, rope_scaling=rope or None)
+    else:
+        llama.edit("config.json", rope_parameters=rope | {"rope_theta": 500})
+    file = llama.convert()
+    assert file.metadata["llama.rope.freq_base"] == 500
+    assert hyperparameters(file, "llama.rope.scaling.") == expected
+
+
+def test_yarns_mscale_pair_becomes_the_attention_factor(empty):
+    model = make_checkpoint(empty.path, "qwen2", rope_parameters=YARN | {"mscale": 2.0, "mscale_all_dim": 0.5})
+    stored = empty.convert().metadata["qwen2.rope.scaling.yarn_attn_factor"]
+    assert stored == pytest.approx(model.model.rotary_emb.attention_scaling)
+
+
+def test_llama3_divisors_give_transformers_frequencies(empty):
+    rope = YARN | {"rope_type": "llama3", "low_freq_factor": 1.0, "high_freq_factor": 8.0, "rope_theta": 1000.0}
+    model = make_checkpoint(empty.path, "llama", rope_parameters=rope)
+    divisors = empty.convert("Q8_0").tensors["rope_freqs.weight"].to_float()
+    assert len(set(divisors)) > 2  # some lie between "kept" and "scaled"
+    np.testing.assert_allclose(1000 ** -np.arange(0, 1, 1 / 8) / divisors, model.model.rotary_emb.inv_freq, rtol=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"architectures": ["NewForCausalLM"]}, "'NewForCausalLM'; forerun converts LlamaForCausalLM, "),
+        ({"architectures": None}, "'architectures'"),
+        ({"rope_scaling": {"type": "dynamic", "factor": 2}}, "rope type 'dynamic'"),
+        ({"rope_scaling": YARN | {"truncate": False}}, "truncate"),
+        ({"rope_scaling": {"type": "linear"}}, "lacks factor"),
+        ({"rope_parameters": {"full_attention": YARN}}, "for all layers"),
+        ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
+        ({"hidden_act": "gelu"}, "hidden_act 'gelu'"),
+        ({"use_sliding_window": True, "sliding_window": 8, "max_window_layers": 1}, "use_sliding_window"),
+        ({"use_sliding_window": True, "layer_types": ["full_attention", "sliding_attention"]}, "use_sliding_window"),
+        ({"quantization_config": {"quant_method": "awq"}}, "quantization_config"),
+        ({"hidden_size": None}, "lacks hidden_size"),
+        ({"hidden_size": "64"}, "hidden_size must be a positive number"),
+        ({"num_attention_heads": 0}, "num_attention_heads must be a positive number"),
+        ({"num_key_value_heads": 3}, "must divide"),
+        ({"num_hidden_layers": 1.5}, "whole number"),
+        ({"num_hidden_layers": 10**9}, "lacks tensor model.layers.2."),
+        ({"vocab_size": 10**9}, "model.embed_tokens.weight has shape"),
+        ({"head_dim": 10**9, "rope_scaling": {"type": "llama3", "factor": 8}}, "q_proj.weight has shape"),
+    ],
+)
+def test_a_config_that_would_be_misread_is_refused_by_name(llama, changes, message):
+    llama.edit("config.json", **changes)
+    assert message in llama.refusal()
+
+
+@pytest.mark.parametrize("changes", [{"use_sliding_window": False}, {"max_window_layers": 2}])
+def test_a_window_that_no_layer_uses_is_accepted(llama, changes):
+    llama.edit("config.json", **{"use_sliding_window": True, "sliding_window": 8, "max_window_layers": 0} | changes)
+    assert llama.convert().architecture == "llama"
