@@ -69,6 +69,8 @@ def add_vocabulary(writer: GGUFWriter, folder: Path, config: Config, size: int) 
     writer.add_token_types([token.type for token in padded])
     if not byte_level:
         writer.add_token_scores([token.score for token in padded])
+    if isinstance(clean_spaces := settings.get("clean_up_tokenization_spaces"), bool):
+        writer.add_bool("tokenizer.ggml.clean_spaces", clean_spaces)
     named = {token.text: index for index, token in sorted((tokens | added).items(), reverse=True)}  # the first id wins
     add_special_tokens(writer, tokenizer, settings, config, named, size)
     add_chat_template(writer, folder, settings)

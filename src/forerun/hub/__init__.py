@@ -1,14 +1,23 @@
-"""From a model's name to a local GGUF file."""
+"""From a model's name to a local GGUF file. What only a download or a conversion needs is imported when one starts."""
 
 import os
 from pathlib import Path
 
 from forerun.errors import ModelError
+from forerun.hub.names import local_path, parse_name
 
 
 def resolve(name: str | os.PathLike[str]) -> Path:
-    """Returns the GGUF file that `name` stands for."""
-    path = Path(name).expanduser()
-    if not path.is_file():
-        raise ModelError(f"{path} does not exist")
-    return path
+    """Returns the GGUF file for a path to one, for a Hugging Face folder, or for `org/repo[:QUANT]`.
+
+    Repositories are downloaded and safetensors are converted, once. For a split model the first shard is returned.
+    """
+    if (path := local_path(name)).is_file():
+        return path
+    source, quant = parse_name(os.fspath(name))
+    if isinstance(source, Path) and not source.is_dir():
+        raise ModelError(f"{source} is not a folder" if source.exists() else f"{name} does not exist")
+
+    from forerun.hub import sources
+
+    return sources.from_folder(source, quant) if isinstance(source, Path) else sources.from_repository(source, quant)

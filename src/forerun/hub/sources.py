@@ -1,0 +1,98 @@
+"""Turning a repository or a local folder into a cached GGUF file."""
+
+import hashlib
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from forerun.errors import ModelError
+from forerun.hub.cache import Shelf
+from forerun.hub.ready import ReadyModels
+
+if TYPE_CHECKING:
+    from forerun.hub.remote import Repository
+
+_DEFAULT_OUTTYPE = "Q8_0"
+
+
+def from_repository(name: str, quant: str | None) -> Path:
+    """A cached model is returned as it is, with no look at the network."""
+    shelf = Shelf(name)
+    if cached := shelf.find(quant):
+        return cached
+
+    from forerun.hub.remote import Repository
+
+    with _blaming(name), shelf.locked() as scratch:
+        if cached := shelf.find(quant):  # another process made it while this one waited
+            return cached
+        repository = Repository(name)
+        ready = ReadyModels(repository.files)
+        convertible = "config.json" in repository.files and any(f.endswith(".safetensors") for f in repository.files)
+        if convertible and not (ready.offers(quant) if quant else ready.preferred()):
+            chosen = quant or _DEFAULT_OUTTYPE
+            folder = scratch / name.partition("/")[2]
+            path = shelf.find(chosen) or shelf.store(chosen, [_download_and_convert(repository, folder, chosen)])
+        elif ready:
+            chosen, files = ready.choose(quant)
+            path = shelf.find(chosen) or shelf.store(chosen, repository.download(files, scratch / "download"))
+        else:
+            raise ModelError("the repository has neither GGUF files nor safetensors with a config.json")
+        if quant is None:
+            shelf.set_default(chosen)
+        return path
+
+
+def from_folder(folder: Path, quant: str | None) -> Path:
+    """A checkpoint is converted, and again whenever its files have changed. A folder of GGUF files is used in place."""
+    with _blaming(folder):
+        if not any(folder.glob("*.safetensors")) and (ready := ReadyModels(path.name for path in folder.iterdir())):
+            return folder / ready.choose(quant)[1][0]
+        folder, outtype = folder.resolve(), quant or _DEFAULT_OUTTYPE
+        shelf = Shelf(folder)
+        cached = shelf.folder / outtype / f"{_fingerprint(folder)}.gguf"
+        if not cached.exists():
+            from forerun.convert import convert
+
+            with shelf.locked() as scratch:
+                if not cached.exists():  # another process may have made it while this one waited
+                    convert(folder, scratch / cached.name, outtype)
+                    shelf.store(outtype, [scratch / cached.name])
+        return cached
+
+
+def _download_and_convert(repository: "Repository", folder: Path, outtype: str) -> Path:
+    from forerun.convert import check_config, convert
+    from forerun.convert.folder import TOKENIZER_FILES, WEIGHT_INDEX, WEIGHTS, shard_names
+    from forerun.convert.writing import parse_outtype
+
+    parse_outtype(outtype)
+    repository.download(["config.json"], folder)
+    check_config(folder)
+    repository.download([name for name in TOKENIZER_FILES if name in repository.files], folder)
+    if WEIGHTS in repository.files or WEIGHT_INDEX not in repository.files:
+        repository.download([WEIGHTS], folder)
+    else:
+        repository.download(shard_names(*repository.download([WEIGHT_INDEX], folder)), folder)
+    outfile = folder / f"{folder.name}-{outtype}.gguf"
+    convert(folder, outfile, outtype)
+    return outfile
+
+
+def _fingerprint(folder: Path) -> str:
+    """Changes when a file that conversion may read does. Hashing the contents would take seconds at every start."""
+    digest = hashlib.sha256()
+    for path in sorted(folder.iterdir()):
+        if path.suffix in (".json", ".safetensors", ".model", ".jinja") and path.is_file():
+            status = path.stat()
+            digest.update(ascii((path.name, status.st_size, status.st_mtime_ns)).encode())
+    return digest.hexdigest()[:16]
+
+
+@contextmanager
+def _blaming(source: Path | str) -> Iterator[None]:
+    try:
+        yield
+    except ModelError as error:
+        raise ModelError(f"{source}: {error}") from error

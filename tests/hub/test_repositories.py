@@ -1,0 +1,177 @@
+import errno
+import os
+import subprocess
+import sys
+
+import pytest
+from huggingface_hub import constants
+
+from forerun.errors import ForerunError, ModelError
+from forerun.formats.gguf import GGUFFile
+from forerun.hub import resolve
+from forerun.hub.cache import cached_models
+
+SHARDS = ["big/m-Q4_K_M-00001-of-00002.gguf", "big/m-Q4_K_M-00002-of-00002.gguf"]
+
+
+def ready(*names):
+    return {name: name.encode() for name in names}
+
+
+def stored(cache):
+    files = (path for path in cache.rglob("*") if path.is_file() and path.parent != cache / "locks")
+    return sorted(path.relative_to(cache).as_posix() for path in files)
+
+
+def start_resolving(name):
+    script = f"import logging, forerun.hub; logging.basicConfig(level='INFO'); print(forerun.hub.resolve({name!r}))"
+    return subprocess.Popen([sys.executable, "-c", script], stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True)
+
+
+def test_safetensors_are_converted_and_only_the_result_is_kept(hub, cache, checkpoint_files):
+    hub.repositories["org/tiny"] = checkpoint_files | ready("pytorch_model.bin", "consolidated.safetensors")
+    assert GGUFFile(resolve("org/tiny")).tensors["token_embd.weight"].type.name == "Q8_0"
+    assert sorted(hub.downloads) == sorted(checkpoint_files.keys() - {"generation_config.json"})
+    assert stored(cache) == ["hub/org/tiny/.default", "hub/org/tiny/Q8_0/tiny-Q8_0.gguf"]
+
+
+def test_a_cached_model_makes_no_request(hub, checkpoint_files):
+    hub.repositories["org/tiny"] = checkpoint_files
+    path = resolve("org/tiny")
+    hub.requests.clear()
+    assert resolve("org/tiny") == resolve("org/tiny:q8_0") == path
+    assert hub.requests == []
+
+
+def test_a_named_quantisation_does_not_become_the_default(hub, checkpoint_files):
+    hub.repositories["org/tiny"] = checkpoint_files
+    assert GGUFFile(resolve("org/tiny:f16")).tensors["token_embd.weight"].type.name == "F16"
+    assert resolve("org/tiny").name == "tiny-Q8_0.gguf"
+
+
+def test_the_bare_name_reuses_the_file_cached_under_its_quantisation(hub):
+    hub.repositories["org/repo"] = ready("m-Q4_K_M.gguf")
+    assert resolve("org/repo:Q4_K_M") == resolve("org/repo")
+    assert hub.downloads == ["m-Q4_K_M.gguf"]
+
+
+def test_the_first_released_layout_still_opens(hub, cache):
+    (entry := cache / "hub" / "org" / "repo" / "Q5_K_M").mkdir(parents=True)
+    (entry / "any name.gguf").touch()
+    (entry.parent / ".default").write_text("Q5_K_M")
+    assert resolve("org/repo") == entry / "any name.gguf"
+
+
+@pytest.mark.parametrize(
+    ("files", "quant", "expected"),
+    [
+        (["m-Q8_0.gguf", "m-Q4_K_M.gguf", "m-F16.gguf"], "", ["m-Q4_K_M.gguf"]),
+        (["m.f16.gguf", "m.q8_0.gguf"], "", ["m.q8_0.gguf"]),
+        (["model.gguf", "mmproj-Q8_0.gguf", "imatrix.gguf"], "", ["model.gguf"]),
+        (["m-IQ4_XS-imatrix.gguf"], "", ["m-IQ4_XS-imatrix.gguf"]),
+        (["m-BF16.gguf", "m-F16.gguf", "mmproj-F16.gguf"], ":f16", ["m-F16.gguf"]),
+        (["m-Q6_K.gguf", "m-Q6_K_L.gguf"], ":Q6_K", ["m-Q6_K.gguf"]),
+        (["m-UD-Q4_K_M.gguf", "m-Q4_K_M.gguf"], "", ["m-Q4_K_M.gguf"]),
+        (["m-7B-Q8_0.gguf", "m-13B-Q8_0.gguf"], ":13b-Q8_0", ["m-13B-Q8_0.gguf"]),
+        ([*SHARDS, "m-Q8_0.gguf"], "", SHARDS),
+        ([*SHARDS, "big/m-Q4_K_M.gguf"], "", ["big/m-Q4_K_M.gguf"]),
+        (["config.json", "model.safetensors", "m-Q8_0.gguf"], "", ["m-Q8_0.gguf"]),
+    ],
+)
+def test_only_the_chosen_ready_files_are_downloaded(hub, files, quant, expected):
+    hub.repositories["org/repo"] = ready(*files)
+    path = resolve(f"org/repo{quant}")
+    assert hub.downloads == expected
+    assert path == resolve(f"org/repo{quant}") == min(path.parent.iterdir())
+    assert [file.read_text() for file in sorted(path.parent.iterdir())] == expected
+
+
+@pytest.mark.parametrize(
+    ("files", "quant", "message"),
+    [
+        (["m-Q2_K.gguf", "m-IQ4_XS.gguf"], "", "name a quantisation after a colon; the choices are IQ4_XS, Q2_K"),
+        (["m-Q4_K_M.gguf"], ":Q4_K", "no Q4_K file; the choices are Q4_K_M"),
+        (["m-7B-Q8_0.gguf", "m-13B-Q8_0.gguf"], "", "several files match Q8_0.*m-13B-Q8_0, m-7B-Q8_0"),
+        (SHARDS[:1], "", "00002-of-00002.gguf is missing"),
+        (["mmproj-Q8_0.gguf", "pytorch_model.bin"], "", "neither GGUF files nor safetensors"),
+        (["../../../m-Q8_0.gguf"], "", "neither GGUF files nor safetensors"),
+        (["config.json", "model.safetensors"], ":Q4_K_M", "choose from F32"),
+    ],
+)
+def test_a_choice_that_cannot_be_made_downloads_nothing(hub, files, quant, message):
+    hub.repositories["org/repo"] = ready(*files)
+    with pytest.raises(ForerunError, match=message):
+        resolve(f"org/repo{quant}")
+    assert hub.downloads == []
+
+
+def test_an_unknown_architecture_is_refused_before_its_weights_are_downloaded(hub, checkpoint_files):
+    hub.repositories["org/new"] = checkpoint_files | {"config.json": b'{"architectures": ["NewModel"]}'}
+    with pytest.raises(ModelError, match="org/new: unknown architecture 'NewModel'"):
+        resolve("org/new")
+    assert hub.downloads == ["config.json"]
+
+
+def test_an_unknown_repository_is_named(cache):
+    with pytest.raises(ModelError, match="org/typo: there is no such file, folder or repository"):
+        resolve("org/typo")
+    assert stored(cache) == []
+
+
+def test_a_gated_repository_says_what_to_do(hub):
+    hub.repositories["org/repo"] = ready("m.gguf")
+    hub.gated.add("org/repo")
+    with pytest.raises(ModelError, match=r"org/repo: the repository is gated.*HF_TOKEN"):
+        resolve("org/repo")
+
+
+def test_an_unreachable_hub_is_one_line(hub):
+    hub.shutdown()
+    hub.server_close()
+    with pytest.raises(ModelError, match=r"^org/repo: it is not cached, and the hub cannot be reached: .+\Z"):
+        resolve("org/repo")
+
+
+def test_offline_mode_is_respected(hub, monkeypatch):
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    with pytest.raises(ModelError, match="HF_HUB_OFFLINE"):
+        resolve("org/repo")
+    assert hub.requests == []
+
+
+@pytest.mark.parametrize("failing", ["huggingface_hub.HfApi.hf_hub_download", "os.fsync"])
+def test_a_full_disk_is_one_line_and_leaves_nothing(hub, cache, checkpoint_files, monkeypatch, failing):
+    def fail(*arguments, **options):
+        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+    hub.repositories["org/tiny"] = checkpoint_files
+    monkeypatch.setattr(failing, fail)
+    with pytest.raises(ModelError, match="is full; free space or set FORERUN_CACHE"):
+        resolve("org/tiny")
+    assert stored(cache) == []
+
+
+def test_a_killed_download_is_never_a_model_and_is_swept_by_the_next(hub, cache):
+    hub.repositories = {"org/first": ready("first.gguf"), "org/second": ready("second.gguf")}
+    hub.proceed.clear()
+    with start_resolving("org/first") as process:
+        assert hub.halfway.wait(60)
+        process.kill()
+    assert stored(cache) != []
+    assert cached_models() == []
+    hub.proceed.set()
+    resolve("org/second")
+    assert stored(cache) == ["hub/org/second/.default", "hub/org/second/GGUF/second.gguf"]
+    assert resolve("org/first").read_text() == "first.gguf"
+
+
+def test_two_processes_share_one_download(hub):
+    hub.repositories["org/repo"] = ready("m.gguf")
+    hub.proceed.clear()
+    first = start_resolving("org/repo")
+    assert hub.halfway.wait(60)
+    second = start_resolving("org/repo")
+    assert "waiting for another process" in second.stderr.readline()
+    hub.proceed.set()
+    assert first.communicate()[0] == second.communicate()[0] == f"{resolve('org/repo')}\n"
+    assert hub.downloads == ["m.gguf"]
