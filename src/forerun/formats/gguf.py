@@ -36,7 +36,7 @@ class Tensor:
     def to_float(self) -> NDArray[np.float32]:
         """The values as float32. For an F32 tensor this is a read-only view of the file."""
         if self.type.name in _PLAIN_TYPES or not self.data.size:
-            return self.data.view(_PLAIN_TYPES.get(self.type.name)).astype(np.float32).reshape(self.shape)
+            return self.data.view(_PLAIN_TYPES.get(self.type.name, "u1")).astype(np.float32).reshape(self.shape)
         try:
             values = dequantize(self.data.reshape(*self.shape[:-1], -1), self.type)
         except NotImplementedError:

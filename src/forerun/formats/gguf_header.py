@@ -130,8 +130,7 @@ class _Reader:
         limit, strings = len(buffer), []
         for _ in range(count):
             start = position + 8
-            position = start + length_at(buffer, position)[0] if start <= limit else start
-            if position > limit:
+            if start > limit or (position := start + length_at(buffer, position)[0]) > limit:
                 raise ModelError("the file is cut short or damaged: a string runs past its end")
             strings.append(buffer[start:position].decode("utf-8", "surrogateescape"))  # tokens may be any bytes
         self.position = position

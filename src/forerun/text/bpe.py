@@ -1,12 +1,14 @@
 """Byte-level BPE, the tokenizer model `gpt2`."""
 
 import logging
+from collections.abc import Iterable
 from functools import cached_property
+from itertools import chain, count
 from typing import Any
 
 from forerun.errors import ModelError
 from forerun.text.splitting import RULES, WordSplitter
-from forerun.text.vocabulary import Vocabulary
+from forerun.text.vocabulary import SURROGATE, Vocabulary
 
 log = logging.getLogger(__name__)
 
@@ -53,13 +55,16 @@ class BytePairs:
     def _merger(self) -> Any:
         from tokenizers.models import BPE
 
-        # The library must know every symbol, token or not: it would join the neighbours of a byte that it lacks.
-        # Of a repeated merge it would keep the last rank, where the first counts.
+        # Of a repeated merge the library would keep the last rank, where the first counts.
         merges = [merge.partition(" ")[::2] for merge in dict.fromkeys(self._merges)]
-        symbols = dict.fromkeys(_LETTERS)
-        symbols.update(dict.fromkeys(map("".join, merges)))
-        merges = [merge for merge in merges if merge[0] in symbols and merge[1] in symbols]
+
+        def build(symbols: Iterable[str]) -> Any:
+            # It has to know every byte, token or not: it would join the neighbours of one that it lacks.
+            return BPE(dict(zip(chain(symbols, _LETTERS), count())), merges, cache_capacity=0)
+
         try:
-            return BPE(dict(zip(symbols, range(len(symbols)), strict=True)), merges, cache_capacity=0)
-        except (TypeError, UnicodeError):
-            raise ModelError(f"{self._vocabulary.file.path}: tokenizer.ggml.merges is not valid UTF-8") from None
+            return build(self._vocabulary.tokens)
+        except Exception:  # its only error type; here, a merge names something that is not a token
+            if SURROGATE.search("".join(self._merges)):
+                raise ModelError(f"{self._vocabulary.file.path}: tokenizer.ggml.merges is not valid UTF-8") from None
+            return build(chain(*merges, map("".join, merges)))

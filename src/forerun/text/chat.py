@@ -56,6 +56,10 @@ class ChatTemplate:
         return tokens
 
     @cached_property
+    def _any_opener(self) -> Pattern[str]:
+        return any_opener(self._controls, self.source)
+
+    @cached_property
     def _spelled_opener(self) -> Pattern[str]:
         return spelled_opener(self._controls)
 
@@ -67,11 +71,11 @@ class ChatTemplate:
 
     def _render_masked(self, inputs: Mapping[str, Any], add_generation_prompt: bool) -> tuple[str, Mask]:
         text = self._render(inputs, add_generation_prompt)
-        mask = Mask({spelling[0] for spelling in self._controls}, text)
+        mask = Mask(self._controls, text)
         # Hiding every opener is safe however the template cuts and joins strings. Where that changes the prompt,
-        # because the template looks for "</think>" say, only what spells a control token is hidden.
+        # because the template escapes "<" itself, say, only what spells a control token is hidden.
         with suppress(ForerunError):
-            masked = self._render(mask.hide(inputs, any_opener(self._controls)), add_generation_prompt)
+            masked = self._render(mask.hide(inputs, self._any_opener), add_generation_prompt)
             if mask.restore(masked) == text:
                 return masked, mask
         return self._render(mask.hide(inputs, self._spelled_opener), add_generation_prompt), mask

@@ -10,16 +10,17 @@ from forerun.errors import InputError
 # Rare ideographs, because they are printable and have no case: `repr` would spell out a private-use character.
 _STAND_INS = range(0x20000, 0x2A6D7)
 _JSON_ESCAPE = re.compile(r"\\ud8..\\ud...")
+_TAG = re.compile(r"</?\w+>|\[/?\w+\]")
 
 
 class Mask:
-    """A stand-in for each of `openers`. None of them occurs in `text`."""
+    """A stand-in for each character that one of `spellings` starts with. None of them occurs in `text`."""
 
-    def __init__(self, openers: Collection[str], text: str) -> None:
-        used = {*text, *_JSON_ESCAPE.findall(text)}
+    def __init__(self, spellings: Collection[str], text: str) -> None:
+        hidden, used = _openers(spellings), {*text, *_JSON_ESCAPE.findall(text)}
         free = (each for each in map(chr, _STAND_INS) if each not in used and _escaped(each) not in used)
-        self._stand_ins = dict(zip(openers, free, strict=False))
-        if len(self._stand_ins) < len(openers):
+        self._stand_ins = dict(zip(hidden, free, strict=False))
+        if len(self._stand_ins) < len(hidden):
             raise InputError("the messages hold too many different characters")
 
     def hide(self, value: Any, where: re.Pattern[str]) -> Any:
@@ -39,15 +40,24 @@ class Mask:
         return text
 
 
-def any_opener(spellings: Collection[str]) -> re.Pattern[str]:
-    """Matches every character that some spelling starts with."""
-    return re.compile(_either({spelling[0] for spelling in spellings}))
+def any_opener(spellings: Collection[str], template: str) -> re.Pattern[str]:
+    """Matches every character that a spelling starts with, except in harmless tags that the template may look for."""
+    tags = {
+        tag
+        for tag in set(_TAG.findall(template))
+        if not any(tag.startswith(spelling) or spelling.startswith(tag) for spelling in spellings)
+    }
+    return re.compile(f"(?!{_either(tags)}){_either(_openers(spellings))}")
 
 
 def spelled_opener(spellings: Collection[str]) -> re.Pattern[str]:
     """Matches the first character of a spelling, or of an unfinished one that ends the string."""
     unfinished = {spelling[:length] for spelling in spellings for length in range(1, len(spelling))}
-    return re.compile(rf"(?={any_opener(spellings).pattern})(?={_either(spellings)}|{_either(unfinished)}\s*\Z)(?s:.)")
+    return re.compile(rf"(?={_either(_openers(spellings))})(?={_either(spellings)}|{_either(unfinished)}\s*\Z)(?s:.)")
+
+
+def _openers(spellings: Collection[str]) -> set[str]:
+    return {spelling[0] for spelling in spellings}
 
 
 def _either(strings: Collection[str]) -> str:

@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from forerun.errors import InputError
+from forerun.text.vocabulary import SURROGATE
 
 
 def normalize(messages: object) -> list[dict[str, Any]]:
@@ -29,6 +30,8 @@ def _message(message: object, name: str) -> dict[str, Any]:
         content = "\n".join(_text(part, f"{name}.content[{index}]") for index, part in enumerate(content))
     if not isinstance(content, str | None):
         raise InputError(f"{name}.content must be a string or a list of parts, not {type(content).__name__}")
+    if content and (surrogate := SURROGATE.search(content)):
+        raise InputError(f"{name}.content is not valid Unicode: lone surrogate at {surrogate.start()}")
     return {**message, "content": content or ""}
 
 

@@ -110,7 +110,7 @@ class WordSplitter:
         for cut in self._cuts:
             pieces, words = words, []
             for piece in pieces:
-                words += filter(None, cut(piece))
+                words += filter(None, cut(piece, concurrent=False))  # dropping the GIL per match costs a fifth
         return words
 
 

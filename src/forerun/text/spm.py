@@ -7,8 +7,7 @@ from typing import Any
 from forerun.errors import ModelError
 from forerun.text.vocabulary import Vocabulary
 
-_BYTE_SPELLINGS = [f"<0x{byte:02X}>" for byte in range(256)]
-_BYTES = {spelling: bytes([byte]) for byte, spelling in enumerate(_BYTE_SPELLINGS)}
+_BYTES = {f"<0x{byte:02X}>": bytes([byte]) for byte in range(256)}
 _UNKNOWN = " unknown"  # no token that text can reach holds a plain space
 _UNREACHABLE = re.compile(r"[ \0\ud800-\udfff]|\A\Z")
 
@@ -44,7 +43,7 @@ class SentencePieces:
     def _processor(self) -> tuple[Any, list[int | None]]:
         """The library's model of the tokens that plain text may become, and our id for each of its pieces."""
         from sentencepiece import SentencePieceProcessor
-        from sentencepiece.sentencepiece_model_pb2 import ModelProto
+        from sentencepiece.sentencepiece_model_pb2 import ModelProto  # type: ignore[attr-defined]
 
         vocabulary, scores = self._vocabulary, self._scores.tolist()
         model = ModelProto(
@@ -54,9 +53,10 @@ class SentencePieces:
         add = model.pieces.add
         add(piece=_UNKNOWN, type="UNKNOWN")
         tokens = [vocabulary.unk]
-        for spelling, byte in _BYTES.items():
+        for spelling in _BYTES:
             add(piece=spelling, type="BYTE")
-            tokens.append(vocabulary.ids.get(spelling, vocabulary.unk) if byte != b"\0" else self._null())
+            tokens.append(vocabulary.ids.get(spelling, vocabulary.unk))
+        tokens[1] = vocabulary.ids.get("\0", tokens[1])  # the library allows no piece for NUL, so it comes as a byte
         for spelling, token in vocabulary.ids.items():
             if token not in vocabulary.control and spelling not in _BYTES and not _UNREACHABLE.search(spelling):
                 add(piece=spelling, score=scores[token])
@@ -65,8 +65,3 @@ class SentencePieces:
             return SentencePieceProcessor(model_proto=model.SerializeToString()), tokens
         except (RuntimeError, ValueError) as error:
             raise ModelError(f"{vocabulary.file.path}: the vocabulary is not valid: {error}") from None
-
-    def _null(self) -> int | None:
-        """The library allows no piece for NUL, so it arrives as a byte."""
-        ids = self._vocabulary.ids
-        return ids.get("\0", ids.get("<0x00>", self._vocabulary.unk))

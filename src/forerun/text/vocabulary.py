@@ -2,6 +2,7 @@
 
 import hashlib
 import logging
+import re
 from functools import cached_property
 from typing import Any
 
@@ -13,6 +14,8 @@ from forerun.errors import ModelError
 from forerun.formats.gguf import GGUFFile
 
 log = logging.getLogger(__name__)
+
+SURROGATE = re.compile(r"[\ud800-\udfff]")  # not Unicode; in a file's strings, a byte that is not UTF-8
 
 _DEFAULT_IDS = {
     "llama": {"unknown": 0, "bos": 1, "eos": 2},

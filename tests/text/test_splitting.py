@@ -1,0 +1,57 @@
+import pytest
+
+from forerun.errors import ModelError
+from forerun.text.splitting import identify
+
+LLAMA3 = (
+    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n]*"
+    r"|\s*[\r\n]+|\s+(?!\S)|\s+"
+)
+BYTES = {"type": "ByteLevel", "add_prefix_space": False, "use_regex": False}
+GPT2 = BYTES | {"use_regex": True}
+
+
+def split(pattern, **changes):
+    return {"type": "Split", "pattern": {"Regex": pattern}, "behavior": "Isolated", "invert": False} | changes
+
+
+def described(*steps, normalizer=None, **model):
+    return {"normalizer": normalizer, "pre_tokenizer": {"type": "Sequence", "pretokenizers": [*steps]}, "model": model}
+
+
+@pytest.mark.parametrize(
+    ("name", "description"),
+    [
+        ("gpt-2", {"pre_tokenizer": GPT2}),
+        ("smollm", described({"type": "Digits", "individual_digits": True}, GPT2, merges=["any thing"])),
+        ("llama-bpe", described(split(LLAMA3), BYTES, ignore_merges=True)),
+        ("smaug-bpe", described(split(LLAMA3, behavior="Removed", invert=True), BYTES, ignore_merges=False)),
+        ("qwen2", described(split(LLAMA3.replace("{1,3}", "")), BYTES, normalizer={"type": "NFC"})),
+        ("qwen2", described(split(LLAMA3.replace("{1,3}", "").replace(r"\r\n", "\r\n")), BYTES)),
+        (
+            "falcon",
+            described(
+                {"type": "Punctuation", "behavior": "Contiguous"}, GPT2, {"type": "Digits"}, split("[0-9][0-9][0-9]")
+            ),
+        ),
+    ],
+)
+def test_a_rule_is_identified_by_its_steps(name, description):
+    assert identify(description) == name
+
+
+@pytest.mark.parametrize(
+    ("cause", "description"),
+    [
+        ("unknown rule", described(split(r"\w+"), BYTES)),
+        ("unknown rule", described(split(LLAMA3))),
+        ("unknown rule", {}),
+        ("Lowercase", described(GPT2, normalizer={"type": "Lowercase"})),
+        ("Metaspace", described({"type": "Metaspace"})),
+        ("add_prefix_space", described(GPT2 | {"add_prefix_space": True})),
+        ("has 7 among", described(7)),
+    ],
+)
+def test_anything_else_is_refused(cause, description):
+    with pytest.raises(ModelError, match=cause):
+        identify(description)

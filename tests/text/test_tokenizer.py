@@ -1,0 +1,177 @@
+import json
+import random
+from itertools import chain, islice, repeat
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from tokenizers import Regex
+from tokenizers.pre_tokenizers import Sequence, Split
+
+from forerun.errors import InputError, ModelError
+from forerun.text import TextStream
+from forerun.text import tokenizer as tokenizer_module
+from forerun.text.splitting import RULES, WordSplitter
+from tests.text.vocabularies import all_pairs, bpe, spm
+
+REAL = ["bert-bge", "deepseek-coder", "falcon", "gpt-2", "llama-spm", "starcoder"]
+DISTINCT_RULES = list({rule: name for name, rule in reversed(RULES.items())}.values())
+COMMON = [*"aabZ  \n\r\t019'.!$`/-é中한²—🦙\0\x04", "'ll", " The", "1234", "   ", "<s>", "</s>", "<", "<|im_end|>"]
+RARE = [*"~\x1c\x85\xa0\u0301\u200d\u2028\u3000\ufeff\ufffdİ▁"]
+
+
+def jumble(parts, count=1500):
+    return "".join(random.Random(0).choices(parts, k=count))
+
+
+def spellings(tokenizer, text, **options):
+    return [tokenizer.tokens[token] for token in tokenizer.encode(text, **options)]
+
+
+def assert_same_as_llama_cpp(llama_cpp, tokenizer, text, folder):
+    (folder / "text").write_bytes(text.encode())
+    result = llama_cpp("tokenize", "-m", tokenizer.file.path, "-f", folder / "text", "--ids", "--no-escape")
+    assert tokenizer.encode(text, add_special=True) == json.loads(result.stdout)
+
+
+@pytest.mark.parametrize("name", REAL)
+def test_published_cases_pass(real, name):
+    tokenizer = real(name)
+    path = tokenizer.file.path
+    texts = path.with_suffix(".gguf.inp").read_bytes().decode().split("\n__ggml_vocab_test__\n")[:-1]
+    expected = [list(map(int, line.split())) for line in path.with_suffix(".gguf.out").read_text().splitlines()]
+    assert [tokenizer.encode(text, parse_special=False) for text in texts] == expected
+
+
+@pytest.mark.parametrize("name", ["bert-bge", "llama-spm", "starcoder"])
+def test_odd_text_gets_llama_cpps_ids(real, llama_cpp, tmp_path, name):
+    assert_same_as_llama_cpp(llama_cpp, real(name), jumble(COMMON + RARE), tmp_path)
+
+
+@pytest.mark.parametrize("name", [name for name in DISTINCT_RULES if name != "kimi-k2"])  # llama.cpp ignores its case
+def test_each_rule_cuts_where_llama_cpp_does(build, llama_cpp, tmp_path, name):
+    text = jumble(COMMON)
+    tokenizer = build(bpe(all_pairs(text), pre=name, extra=["ĠThe"]))
+    assert_same_as_llama_cpp(llama_cpp, tokenizer, text, tmp_path)
+
+
+@pytest.mark.parametrize("name", DISTINCT_RULES)
+def test_each_rule_cuts_where_the_tokenizers_library_does(name):
+    text = jumble(COMMON + RARE)
+    steps = Sequence([Split(Regex(pattern), "isolated") for pattern in RULES[name].patterns])
+    assert WordSplitter(RULES[name])(text) == [word for word, _ in steps.pre_tokenize_str(text)]
+
+
+@pytest.mark.parametrize("name", [*DISTINCT_RULES, "spm"])
+def test_pieces_give_the_ids_of_the_whole_text(build, monkeypatch, name):
+    text = jumble(COMMON + RARE)
+    arguments = bpe(all_pairs(text), pre=name, user_defined=["   ", "a<", "s>a"])
+    tokenizer = build(spm(["▁", "a▁", "▁a", "▁▁", "\n▁", "b\n"]) if name == "spm" else arguments)
+    whole = tokenizer.encode(text, add_special=True)
+    for size in 1, 7, 50:
+        monkeypatch.setattr(tokenizer_module, "_BLOCK", size)
+        chunks = (text[start : start + 3] for start in range(0, len(text), 3))
+        assert list(chain(*tokenizer.encode_pieces(chunks, add_special=True))) == whole
+
+
+@pytest.mark.parametrize("unit", ["some words ", "中文。", "12 ", "<s>"])
+def test_pieces_come_before_the_text_ends(build, unit):
+    chunks = repeat(unit * 1000, 1000)
+    assert all(islice(build(bpe()).encode_pieces(chunks), 2))
+    assert len(list(chunks)) > 900
+
+
+@pytest.mark.parametrize("unit", ["a", " ", "1", "\n", "!", "<s>"])
+@pytest.mark.parametrize("arguments", [bpe(pre="deepseek-llm"), bpe(pre="gpt-4o"), spm()], ids=["llm", "4o", "spm"])
+def test_a_long_run_of_one_thing_survives(build, arguments, unit):
+    tokenizer, text = build(arguments), unit * (70_000 // len(unit)) + "x"
+    assert tokenizer.decode(tokenizer.encode(text), special=True) == text
+
+
+@pytest.mark.parametrize("arguments", [bpe(), spm()], ids=["bpe", "spm"])
+def test_decoding_undoes_encoding(build, arguments):
+    tokenizer = build(arguments)
+
+    @given(st.lists(st.sampled_from(COMMON) | st.characters(codec="utf-8", exclude_characters="▁")).map("".join))
+    def check(text):
+        assert tokenizer.decode(tokenizer.encode(text), special=True) == text
+        assert tokenizer.decode(tokenizer.encode(text, add_special=True, parse_special=False)) == text
+
+    check()
+
+
+def test_sentencepiece_joins_by_score_then_from_the_left(build):
+    tokenizer = build(spm(["bc", "ab", "aa", "a", "b", "c"], add_space_prefix=False))
+    assert spellings(tokenizer, "abcaaad") == ["a", "bc", "aa", "a", "<0x64>"]
+
+
+def test_sentencepiece_tokens_may_span_a_space(build):
+    assert spellings(build(spm(["a▁", "a▁b", "▁"])), "a b") == ["▁", "a▁b"]
+
+
+def test_wordpiece_is_framed_and_takes_the_longest_match(build):
+    tokens = ["▁cafe", "▁ca", "s", "▁,"]
+    ids = {"unknown_token_id": 4, "bos_token_id": 5, "seperator_token_id": 6}
+    tokenizer = build({"tokens": tokens, "control": ["[UNK]", "[CLS]", "[SEP]"], "model": "bert"} | ids)
+    assert spellings(tokenizer, "Cafés,cat", add_special=True) == ["[CLS]", "▁cafe", "s", "▁,", "[UNK]", "[SEP]"]
+    assert len(tokenizer.encode("ca" + "s" * 5000)) == 5001
+
+
+def test_a_byte_without_a_token_is_dropped_and_keeps_its_neighbours_apart(build):
+    assert spellings(build(bpe(without="x")), "axb ab") == ["a", "b", "Ġ", "ab"]
+
+
+def test_a_merge_that_makes_no_token_falls_back_to_bytes(build):
+    assert spellings(build(bpe(["a b", "b c"], without=["ab"])), "abc") == ["a", "b", "c"]
+
+
+def test_a_repeated_merge_keeps_its_first_rank(build):
+    assert spellings(build(bpe(["a b", "b c", "a b"])), "abc") == ["ab", "c"]
+
+
+def test_the_longest_special_token_wins_wherever_it_starts(build):
+    assert spellings(build(bpe(user_defined=["xy", "yzz"])), "xyzzxy") == ["x", "yzz", "xy"]
+
+
+def test_only_user_defined_tokens_are_found_without_special_parsing(build):
+    tokenizer = build(bpe(user_defined=["<u>"]))
+    assert spellings(tokenizer, "<s><u>") == ["<s>", "<u>"]
+    assert spellings(tokenizer, "<s><u>", parse_special=False) == ["<", "s", ">", "<u>"]
+
+
+@pytest.mark.parametrize("arguments", [bpe(["< s", "<s >"], pre="bloom"), spm(["<s"])], ids=["bpe", "spm"])
+def test_plain_text_never_merges_into_a_control_token(build, arguments):
+    tokenizer = build(arguments)
+    assert tokenizer.control.isdisjoint(tokenizer.encode("<s>", parse_special=False))
+
+
+def test_phi3_tokens_swallow_the_blanks_after_them(build):
+    tokenizer = build(spm(metadata={"general.name": "Phi3"}, add_space_prefix=False))
+    assert spellings(tokenizer, "</s>\n ab<s> ") == ["</s>", "ab", "<s>", "▁"]
+
+
+def test_control_tokens_have_a_piece_only_on_request(build):
+    tokenizer = build(bpe())
+    assert (tokenizer.piece(tokenizer.bos), tokenizer.piece(tokenizer.bos, special=True)) == (b"", b"<s>")
+
+
+def test_bad_input_is_refused(build):
+    tokenizer = build(bpe())
+    for token in -1, len(tokenizer):
+        with pytest.raises(InputError, match=f"token id {token} is out of range"):
+            tokenizer.decode([token])
+    with pytest.raises(InputError, match=r"lone surrogate U\+D83D at 2"):
+        tokenizer.encode("ab\ud83d")
+    with pytest.raises(InputError, match="must be a string, not bytes"):
+        tokenizer.encode(b"ab")
+
+
+def test_merges_that_are_not_utf8_are_refused(build):
+    with pytest.raises(ModelError, match="merges is not valid UTF-8"):
+        build(bpe() | {"merges": [b"a \xff"]}).encode("a")
+
+
+def test_a_stream_gives_whole_characters(build):
+    stream = TextStream(build(bpe()))
+    assert [stream.push(byte) for byte in "🦙".encode() + b"\xffa\xf0\x9f"] == ["", "", "", "🦙", "\ufffd", "a", "", ""]
+    assert (stream.flush(), stream.flush()) == ("\ufffd", "")
