@@ -3,7 +3,9 @@
 import argparse
 import json
 import math
+import sys
 from collections.abc import Iterator
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -29,9 +31,8 @@ def run(args: argparse.Namespace) -> None:
     if args.json or args.json_array:
         print(json.dumps(_report(file, tensors=not args.no_tensors, arrays=args.json_array)))
         return
-    print(*_metadata_lines(file), sep="\n")
-    if not args.no_tensors:
-        print(*_tensor_lines(file), sep="\n")
+    lines = chain(_metadata_lines(file), () if args.no_tensors else _tensor_lines(file))
+    sys.stdout.buffer.writelines(f"{line}\n".encode() for line in lines)  # UTF-8 whatever the locale
 
 
 def _fields(file: GGUFFile) -> list[tuple[str, str, Any]]:
