@@ -1,0 +1,125 @@
+#include "executor.h"
+
+#include <algorithm>
+#include <chrono>
+#include <utility>
+
+namespace forerun {
+namespace {
+
+int within(int value, int most, const char* otherwise) {
+    require(value > 0 && value <= most, otherwise);
+    return value;
+}
+
+}  // namespace
+
+Executor::Executor(std::string_view kernel_set_name, int threads, int max_rows)
+    : step_{kernel_set(kernel_set_name), ThreadPool(within(threads, 1024, "threads must be from 1 to 1024"))},
+      max_rows_(within(max_rows, 8192, "a step must hold from 1 to 8192 tokens")) {}
+
+int Executor::add_buffer(int width) {
+    // An odd number of cache lines apart, rows do not compete for the same cache sets.
+    const size_t stride = (divide_up(within(width, kLargestSize, "width out of range"), 16) | 1) * 16;
+    buffers_.push_back({width, stride, reinterpret_cast<float*>(activations_.allocate(max_rows_ * stride * sizeof(float)))});
+    return static_cast<int>(buffers_.size()) - 1;
+}
+
+int Executor::add_matrix(int type, int outputs, int inputs, std::span<const uint8_t> source, bool repack) {
+    matrices_.emplace_back(step_, type, outputs, inputs, source, repack ? &weights_ : nullptr);
+    return static_cast<int>(matrices_.size()) - 1;
+}
+
+void Executor::append(std::string name, Operation operation, bool needs_all_rows) {
+    require(!needs_all_rows || !logits_, "this operation cannot follow the selection of outputs");
+    program_.push_back({std::move(name), std::move(operation)});
+}
+
+void Executor::append_attention(int query, int key, int value, int head_size, float scale, std::string_view key_type, std::string_view value_type, int out) {
+    require(page_count_ == 0, "the pages are already allocated");
+    const AttentionShape shape{head_size, scale, &cache_kernels(key_type), &cache_kernels(value_type)};
+    append("attention", attention(buffer(query), buffer(key), buffer(value), shape, buffer(out), step_.page_bytes), true);
+}
+
+int Executor::select_outputs(const std::vector<int>& ids, int vocab_size) {
+    std::vector<Buffer*> buffers;
+    for (const int id : ids) buffers.push_back(&buffer(id));
+    within(vocab_size, kLargestSize, "vocabulary size out of range");
+    append("select outputs", forerun::select_outputs(std::move(buffers)), true);
+    logits_ = &buffers_.emplace_back(Buffer{vocab_size, static_cast<size_t>(vocab_size), nullptr});
+    return static_cast<int>(buffers_.size()) - 1;
+}
+
+void Executor::allocate_pages(int count) {
+    const std::lock_guard lock(running_);
+    within(count, kLargestSize, "page count out of range");
+    if (step_.page_bytes > (size_t{1} << 60) / count) throw std::bad_alloc();
+    step_.kv_pool = Mapping(count * step_.page_bytes);
+    page_count_ = count;
+}
+
+const CacheKernels& Executor::cache_kernels(std::string_view name) const {
+    std::string known;
+    for (const CacheKernels& cache : std::span(step_.kernels.caches, step_.kernels.cache_count)) {
+        if (name == cache.name) return cache;
+        known.append(known.empty() ? "" : ", ").append(cache.name);
+    }
+    throw std::invalid_argument("unknown cache type '" + std::string(name) + "'; known: " + known);
+}
+
+void Executor::check(const Batch& batch, size_t logits) const {
+    require(logits_, "the program is not complete");
+    require(!batch.tokens.empty() && std::ssize(batch.tokens) <= max_rows_, "a step has no rows, or too many");
+    int64_t rows = 0;
+    for (const Span& span : batch.spans) {
+        rows += within(span.rows, max_rows_, "a span has no rows, or too many");
+        require(span.start >= 0 && span.start <= kLargestSize, "a span's start is out of range");
+        require(std::ssize(span.pages) >= divide_up(span.start + span.rows, kPageTokens), "a span has too few pages");
+        for (const int page : span.pages) require(page >= 0 && page < page_count_, "a page is outside the pool");
+    }
+    require(rows == std::ssize(batch.tokens), "the spans do not add up to the tokens");
+    for (int previous = -1; const int row : batch.outputs) {
+        require(row > std::exchange(previous, row) && row < rows, "output rows are out of range or order");
+    }
+    require(logits == batch.outputs.size() * logits_->width, "the logits have the wrong size");
+}
+
+void Executor::run(const Batch& batch, std::span<float> logits) {
+    const std::lock_guard lock(running_);
+    check(batch, logits.size());
+    logits_->data = logits.data();
+    step_.batch = &batch;
+    step_.rows = static_cast<int>(batch.tokens.size());
+    auto before = std::chrono::steady_clock::now();
+    for (Entry& entry : program_) {
+        if (step_.rows == 0) break;  // no row wants logits, and every key and value is stored
+        entry.operation(step_);
+        const auto now = std::chrono::steady_clock::now();
+        entry.seconds += std::chrono::duration<double>(now - std::exchange(before, now)).count();
+    }
+}
+
+void Executor::copy_page(int source, int target) {
+    const std::lock_guard lock(running_);
+    require(std::min(source, target) >= 0 && std::max(source, target) < page_count_ && source != target, "cannot copy between these pages");
+    const auto page = [&](int index) { return step_.kv_pool.data() + index * step_.page_bytes; };
+    const size_t parts = step_.pool.size();
+    step_.pool.run(step_.pool.size(), [&](int part, int) {
+        const size_t begin = step_.page_bytes * part / parts, end = step_.page_bytes * (part + 1) / parts;
+        std::copy(page(source) + begin, page(source) + end, page(target) + begin);
+    });
+}
+
+std::map<std::string, double> Executor::take_profile() {
+    const std::lock_guard lock(running_);
+    std::map<std::string, double> profile;
+    for (Entry& entry : program_) profile[entry.name] += std::exchange(entry.seconds, 0);
+    return profile;
+}
+
+MachineLimits Executor::measure_limits() {
+    const std::lock_guard lock(running_);
+    return forerun::measure_limits(step_.kernels, step_.pool);
+}
+
+}  // namespace forerun

@@ -1,0 +1,60 @@
+// Holds a program's weights, buffers and KV pages, and runs one step in one call.
+//
+// This is the native core's boundary: whatever it is given, it either throws or stays within its memory.
+#pragma once
+
+#include <deque>
+#include <map>
+#include <mutex>
+#include <string>
+#include <string_view>
+
+#include "machine.h"
+#include "operations/operations.h"
+
+namespace forerun {
+
+class Executor {
+  public:
+    Executor(std::string_view kernel_set_name, int threads, int max_rows);
+
+    // Building. Buffers and matrices are named by number, and live as long as the executor.
+    int add_buffer(int width);
+    int add_matrix(int type, int outputs, int inputs, std::span<const uint8_t> source, bool repack);
+    Buffer& buffer(int id) { return buffers_.at(id); }
+    const Matrix& matrix(int id) const { return matrices_.at(id); }
+    // An operation that needs the batch's tokens or positions must say so: it cannot follow `select_outputs`.
+    void append(std::string name, Operation operation, bool needs_all_rows = false);
+    void append_attention(int query, int key, int value, int head_size, float scale, std::string_view key_type, std::string_view value_type, int out);
+    // Returns the buffer of the logits, which is the caller's array during a run.
+    int select_outputs(const std::vector<int>& buffers, int vocab_size);
+    size_t page_bytes() const { return step_.page_bytes; }
+    void allocate_pages(int count);
+
+    // Running.
+    void run(const Batch& batch, std::span<float> logits);
+    void copy_page(int source, int target);
+    std::map<std::string, double> take_profile();  // seconds by operation name, since the last call
+    MachineLimits measure_limits();
+
+  private:
+    struct Entry {
+        std::string name;
+        Operation operation;
+        double seconds = 0;
+    };
+
+    void check(const Batch& batch, size_t logits) const;
+    const CacheKernels& cache_kernels(std::string_view name) const;
+
+    std::mutex running_;
+    Step step_;
+    int max_rows_, page_count_ = 0;
+    Arena weights_, activations_;
+    std::deque<Buffer> buffers_;  // a deque, because operations refer to the elements
+    std::deque<Matrix> matrices_;
+    std::vector<Entry> program_;
+    Buffer* logits_ = nullptr;
+};
+
+}  // namespace forerun

@@ -1,0 +1,172 @@
+// Attention over one head of one KV page.
+//
+// Both halves are float tiles with no sums across lanes. Keys are stored [16 tokens][dimension][token], so a lane is
+// a token; values are stored [token][dimension], so a lane is a dimension. Heads are padded with zeros to whole units.
+#pragma once
+
+// A cache type stores a unit of kUnit dimensions as that many cells, followed by a float scale if it is kScaled.
+struct CacheF32 {
+    static constexpr int kUnit = 16, kCellBytes = 4, kScaled = false;
+    INLINE static F32 decode(const uint8_t* cells) { return load(cells); }
+    INLINE static void encode(const float* x, uint8_t* unit) { __builtin_memcpy(unit, x, 4 * kUnit); }
+};
+
+struct CacheF16 {
+    static constexpr int kUnit = 16, kCellBytes = 2, kScaled = false;
+    INLINE static F32 decode(const uint8_t* cells) { return load_halves(cells); }
+    INLINE static void encode(const float* x, uint8_t* unit) {
+        for (int i = 0; i < kUnit; i += kLanes) {
+            store_halves(unit + 2 * i, smaller(larger(load(x + i), splat(-65504.f)), splat(65504.f)));
+        }
+    }
+};
+
+struct CacheQ8_0 {
+    static constexpr int kUnit = 32, kCellBytes = 1, kScaled = true;
+    INLINE static F32 decode(const uint8_t* cells) { return to_float(load_bytes(cells)); }
+    INLINE static void encode(const float* x, uint8_t* unit) {
+        I32 quants[kUnit / kLanes];
+        store(unit + kUnit, quantize<kUnit>(x, quants));
+        for (int i = 0; i < kUnit; i += kLanes) store_bytes(unit + i, quants[i / kLanes]);
+    }
+};
+
+template <class C>
+struct Cache {
+    static constexpr size_t kCellsBytes = C::kUnit * C::kCellBytes, kUnitBytes = kCellsBytes + 4 * C::kScaled;
+    static constexpr int V = kFloatTile.vectors, kLines = divide_up(V * kLanes * kUnitBytes, 64 * C::kUnit);
+
+    static size_t token_bytes(int head_size) { return divide_up(head_size, C::kUnit) * kUnitBytes; }
+    static size_t page_bytes(int head_size) { return token_bytes(head_size) * kPageTokens; }
+
+    INLINE static void encode(const float* x, int count, uint8_t* unit) {
+        float padded[C::kUnit];
+        UNROLL for (int i = 0; i < C::kUnit; i += kLanes) store(padded + i, load_some(x + smaller(i, count), count - i));
+        C::encode(padded, unit);
+    }
+
+    static void store_key(const float* key, int head_size, uint8_t* cells, int slot) {
+        cells += slot / 16 * 16 * token_bytes(head_size);
+        for (int first = 0; first < head_size; first += C::kUnit, cells += 16 * kUnitBytes) {
+            uint8_t unit[kUnitBytes];
+            encode(key + first, head_size - first, unit);
+            UNROLL for (int i = 0; i < C::kUnit; ++i) {
+                __builtin_memcpy(cells + (16 * i + slot % 16) * C::kCellBytes, unit + i * C::kCellBytes, C::kCellBytes);
+            }
+            if constexpr (C::kScaled) __builtin_memcpy(cells + 16 * kCellsBytes + slot % 16 * 4, unit + kCellsBytes, 4);
+        }
+    }
+
+    static void store_value(const float* value, int head_size, uint8_t* cells, int slot) {
+        cells += slot * token_bytes(head_size);
+        for (int first = 0; first < head_size; first += C::kUnit, cells += kUnitBytes) {
+            encode(value + first, head_size - first, cells);
+        }
+    }
+
+    // One dimension of a vector of tokens, among the 16 that start at `cells`.
+    INLINE static F32 keys(const uint8_t* cells, size_t dimension, size_t token) {
+        if constexpr (!C::kScaled) return C::decode(cells + (16 * dimension + token) * C::kCellBytes);
+        const uint8_t* unit = cells + dimension / C::kUnit * 16 * kUnitBytes;
+        return C::decode(unit + dimension % C::kUnit * 16 + token) * load(unit + 16 * kCellsBytes + 4 * token);
+    }
+
+    // A vector of dimensions of the token that starts at `cells`.
+    INLINE static F32 values(const uint8_t* cells, size_t dimension) {
+        if constexpr (!C::kScaled) return C::decode(cells + dimension * C::kCellBytes);
+        const uint8_t* unit = cells + dimension / C::kUnit * kUnitBytes;
+        return C::decode(unit + dimension % C::kUnit) * load<float>(unit + kCellsBytes);
+    }
+
+    // Calls work.operator()<R>(first query, prefetcher) for tiles that cover the queries.
+    INLINE static void each_tile(const PageVisit& visit, auto work) {
+        const int tiles = divide_up(visit.queries, kFloatTile.rows), rows = divide_up(visit.queries, tiles);
+        Prefetcher<Level::kSecond> ahead{reinterpret_cast<uintptr_t>(visit.upcoming),
+                                         static_cast<uintptr_t>(divide_up(V * kLanes * kUnitBytes, C::kUnit * kLines * tiles))};
+        for (int query = 0; query < visit.queries; query += rows) {
+            with_constant<kFloatTile.rows>(smaller(rows, visit.queries - query),
+                                           [&]<int R>() LAMBDA { work.template operator()<R>(query, ahead); });
+        }
+    }
+
+    static int seen(const PageVisit& visit, int query) { return smaller(visit.visible[query] - visit.offset, kPageTokens); }
+
+    // Scores past those that a query may see hold no meaning.
+    static void score(const PageVisit& shared) {
+        const PageVisit visit = shared;
+        const size_t stride = token_bytes(visit.head_size);
+        each_tile(visit, [&]<int R>(int query, auto& ahead) LAMBDA {
+            const float* queries = visit.vectors + query * visit.vector_stride;
+            for (int token = 0; token < seen(visit, query + R - 1); token += V * kLanes) {
+                float* scores = visit.scores + query * kSegment + visit.offset + token;
+                const auto sum = [&](int r, int v) LAMBDA { return scores + r * kSegment + v * kLanes; };
+                each_sum<V, R>([&](int r, int v) LAMBDA { store(sum(r, v), F32{}); });
+                const uint8_t* cells = visit.cells + token / 16 * 16 * stride;
+                const int within = V * kLanes < 16 ? token % 16 : 0;
+                float_tile<V, R>(
+                    0, visit.head_size,
+                    [&](size_t k, int v) LAMBDA { return keys(cells + v * kLanes / 16 * 16 * stride, k, within + v * kLanes % 16); },
+                    [&](size_t k, int r) LAMBDA { return queries[r * visit.vector_stride + k]; }, sum,
+                    [&]() LAMBDA { ahead.advance(kLines); });
+            }
+        });
+    }
+
+    template <int R>
+    INLINE static void mix_tokens(const PageVisit& visit, int query, int begin, int end, auto breathe) {
+        const size_t stride = token_bytes(visit.head_size);
+        const float* weights = visit.scores + query * kSegment + visit.offset;
+        const auto mix_dimensions = [&]<int Vectors>(size_t first) LAMBDA {
+            float* sums = visit.vectors + query * visit.vector_stride + first;
+            float_tile<Vectors, R>(
+                begin, end, [&](size_t k, int v) LAMBDA { return values(visit.cells + k * stride, first + v * kLanes); },
+                [&](size_t k, int r) LAMBDA { return weights[r * kSegment + k]; },
+                [&](int r, int v) LAMBDA { return sums + r * visit.vector_stride + v * kLanes; }, breathe);
+        };
+        int first = 0;
+        for (; first + V * kLanes <= visit.head_size; first += V * kLanes) mix_dimensions.template operator()<V>(first);
+        for (; first < visit.head_size; first += kLanes) mix_dimensions.template operator()<1>(first);
+    }
+
+    // No query touches a value that it may not see, even with a weight of zero: that cell could hold anything.
+    static void mix(const PageVisit& shared) {
+        const PageVisit visit = shared;
+        each_tile(visit, [&]<int R>(int query, auto& ahead) LAMBDA {
+            const int common = seen(visit, query);
+            mix_tokens<R>(visit, query, 0, common, [&]() LAMBDA { ahead.advance(kLines); });
+            for (int r = query + 1; r < query + R; ++r) {
+                if (seen(visit, r) > common) mix_tokens<1>(visit, r, common, seen(visit, r), [] {});
+            }
+        });
+    }
+
+    static constexpr CacheKernels kernels(const char* name) { return {name, page_bytes, store_key, store_value, score, mix}; }
+};
+
+inline Partial softmax(float* scores, int count) {
+    for (int i = count; i % 16; ++i) scores[i] = -__builtin_inff();
+    F32 largest_in_lane = load(scores);
+    for (int i = kLanes; i < count; i += kLanes) largest_in_lane = larger(largest_in_lane, load(scores + i));
+    const float largest = largest_lane(largest_in_lane);
+    const float total = sum_in_16_lanes(count, [&](int i, F32 sum) LAMBDA {
+        const F32 weights = exp(load(scores + i) - largest);
+        store(scores + i, weights);
+        return sum + weights;
+    });
+    return {largest, total};
+}
+
+inline void merge(const float* partials, size_t stride, int count, int head_size, float* out) {
+    const auto header = [&](int segment) { return load<Partial>(partials + segment * stride); };
+    float largest = header(0).largest_score, total = 0;
+    for (int segment = 1; segment < count; ++segment) largest = larger(largest, header(segment).largest_score);
+    for (int segment = 0; segment < count; ++segment) {
+        const F32 weight = exp(splat(header(segment).largest_score - largest));
+        total += weight[0] * header(segment).total_weight;
+        const float* sums = partials + segment * stride + sizeof(Partial) / sizeof(float);
+        for (int i = 0; i < head_size; i += kLanes) {
+            F32 merged = fma(load(sums + i), weight, segment ? load_some(out + i, head_size - i) : F32{});
+            store_some(out + i, segment + 1 == count ? merged * (1 / total) : merged, head_size - i);
+        }
+    }
+}

@@ -1,0 +1,29 @@
+// AVX2 with FMA and F16C.
+#pragma once
+
+inline constexpr bool kHasDot = false;
+inline constexpr bool kNeedsUnsignedWeights = false;
+inline constexpr TileShape kStreamedTile{1, 8}, kBlockedTile{1, 8}, kFloatTile{2, 6};
+
+INLINE F32 fma(F32 a, F32 b, F32 c) { return _mm256_fmadd_ps(a, b, c); }
+INLINE F32 load_halves(const void* from) { return _mm256_cvtph_ps(load<__m128i>(from)); }
+INLINE U32 load_shorts(const void* from) { return U32(_mm256_cvtepu16_epi32(load<__m128i>(from))); }
+INLINE I32 load_bytes(const void* from) { return I32(_mm256_cvtepi8_epi32(_mm_loadu_si64(from))); }
+INLINE void store_halves(void* to, F32 x) { store(to, _mm256_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT)); }
+
+INLINE void store_bytes(void* to, I32 x) {
+    const __m128i shorts = _mm_packs_epi32(_mm256_castsi256_si128(__m256i(x)), _mm256_extracti128_si256(__m256i(x), 1));
+    _mm_storeu_si64(to, _mm_packs_epi16(shorts, shorts));
+}
+
+INLINE U32 look_up(const uint8_t* table, U32 indices) {
+    return U32(_mm256_shuffle_epi8(_mm256_broadcastsi128_si256(load<__m128i>(table)), __m256i(indices)));
+}
+
+template <bool Signed>
+INLINE I16 multiply_pairs(U32 weights, U32 activations) {
+    const __m256i w = __m256i(weights), x = __m256i(activations);
+    return I16(Signed ? _mm256_maddubs_epi16(_mm256_abs_epi8(w), _mm256_sign_epi8(x, w)) : _mm256_maddubs_epi16(w, x));
+}
+
+INLINE I32 add_pairs(I32 sum, I16 pairs) { return sum + I32(_mm256_madd_epi16(__m256i(pairs), _mm256_set1_epi16(1))); }

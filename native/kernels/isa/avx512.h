@@ -1,0 +1,39 @@
+// AVX-512, with or without VNNI.
+#pragma once
+
+inline constexpr bool kHasDot = FORERUN_DOT;
+inline constexpr bool kNeedsUnsignedWeights = kHasDot;
+inline constexpr TileShape kStreamedTile{1, 8}, kBlockedTile{2, kHasDot ? 6 : 4}, kFloatTile{4, 6};
+
+INLINE F32 fma(F32 a, F32 b, F32 c) { return _mm512_fmadd_ps(a, b, c); }
+INLINE F32 load_halves(const void* from) { return _mm512_cvtph_ps(load<__m256i>(from)); }
+INLINE U32 load_shorts(const void* from) { return U32(_mm512_cvtepu16_epi32(load<__m256i>(from))); }
+INLINE I32 load_bytes(const void* from) { return I32(_mm512_cvtepi8_epi32(load<__m128i>(from))); }
+INLINE void store_halves(void* to, F32 x) { store(to, _mm512_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT)); }
+INLINE void store_bytes(void* to, I32 x) { store(to, _mm512_cvtepi32_epi8(__m512i(x))); }
+
+INLINE U32 look_up(const uint8_t* table, U32 indices) {
+    return U32(_mm512_shuffle_epi8(_mm512_broadcast_i32x4(load<__m128i>(table)), __m512i(indices)));
+}
+
+#if FORERUN_DOT
+// In assembly because GCC copies the sum to another register around the intrinsic, and does not fold the broadcast.
+template <bool Shared>
+INLINE I32 add_dots(I32 sum, U32 weights, const int8_t* four) {
+    if constexpr (Shared) {
+        asm("vpdpbusd %2, %1, %0" : "+v"(sum) : "v"(weights), "v"(splat<U32>(load<uint32_t>(four))));
+    } else {
+        asm("vpdpbusd %2%{1to16%}, %1, %0" : "+v"(sum) : "v"(weights), "m"(*reinterpret_cast<const int8_t(*)[4]>(four)));
+    }
+    return sum;
+}
+#else
+template <bool Signed>
+INLINE I16 multiply_pairs(U32 weights, U32 activations) {
+    const __m512i w = __m512i(weights), x = __m512i(activations);
+    if constexpr (!Signed) return I16(_mm512_maddubs_epi16(w, x));
+    return I16(_mm512_maddubs_epi16(_mm512_abs_epi8(w), _mm512_mask_sub_epi8(x, _mm512_movepi8_mask(w), __m512i{}, x)));
+}
+
+INLINE I32 add_pairs(I32 sum, I16 pairs) { return sum + I32(_mm512_madd_epi16(__m512i(pairs), _mm512_set1_epi16(1))); }
+#endif

@@ -1,0 +1,40 @@
+// Loops that do nothing but read, or nothing but multiply, to find what the machine can do.
+#pragma once
+
+// Makes the compiler believe that a vector is read and changed.
+#if defined(__x86_64__)
+#define KEEP(vector) asm volatile("" : "+v"(vector))
+#elif defined(__aarch64__)
+#define KEEP(vector) asm volatile("" : "+w"(vector))
+#else
+#define KEEP(vector) asm volatile("" : "+m"(vector))
+#endif
+
+inline void probe_reads(const uint8_t* memory, size_t bytes) {
+    Prefetcher<Level::kSecond> ahead{reinterpret_cast<uintptr_t>(memory) + kStreamAhead};
+    U32 sum{};
+    for (size_t line = 0; line + 64 <= bytes; line += 64) {
+        ahead.advance(1);
+        UNROLL for (size_t i = 0; i < 64; i += sizeof sum) sum ^= load<U32>(memory + line + i);
+    }
+    KEEP(sum);
+}
+
+inline double probe_multiplies(int rounds) {
+    constexpr int kChains = 12;
+    I32 sums[kChains]{};
+    U32 weights{};
+    for (int round = 0; round < rounds; ++round) {
+        UNROLL for (int i = 0; i < kChains; ++i) {
+            KEEP(weights);
+#if FORERUN_DOT
+            constexpr int8_t kFour[] = {1, 2, 3, 4};
+            sums[i] = add_dots<true>(sums[i], weights, kFour);
+#else
+            sums[i] = add_pairs(sums[i], multiply_pairs<false>(weights, weights));
+#endif
+        }
+    }
+    UNROLL for (int i = 0; i < kChains; ++i) KEEP(sums[i]);
+    return static_cast<double>(rounds) * kChains * sizeof weights;
+}

@@ -1,0 +1,52 @@
+// Compiled once for each instruction set; CMakeLists.txt gives the FORERUN_ macros.
+//
+// The kernels have internal linkage and use no standard library templates. Otherwise the linker could hand one
+// set's copy of a function to code that runs on a CPU without that set.
+#include "kernel_set.h"
+
+#if defined(__AVX2__)
+#include <immintrin.h>
+#elif defined(__aarch64__)
+#include <arm_neon.h>
+#endif
+
+namespace forerun {
+namespace {
+
+// clang-format off: each header builds on those before it
+#include "simd.h"
+#include "formats.h"
+#include "tiles.h"
+#include "products.h"
+#include "rows.h"
+#include "attention.h"
+#include "probes.h"
+// clang-format on
+
+template <class... Formats>
+constexpr WeightKernels kTable[] = {Loops<Formats>::kKernels...};
+
+constexpr auto& kWeights = kTable<Float32, Float16, BFloat16, Q4_0, Q4_1, Q5_0, Q5_1, Q8_0, Q2_K, Q3_K, Q4_K, Q5_K, Q6_K, IQ4_NL, IQ4_XS, MXFP4>;
+constexpr CacheKernels kCaches[] = {Cache<CacheF32>::kernels("f32"), Cache<CacheF16>::kernels("f16"),
+                                    Cache<CacheQ8_0>::kernels("q8_0")};
+
+}  // namespace
+
+extern constinit const KernelSet FORERUN_SYMBOL{
+    .name = FORERUN_NAME,
+    .weights = kWeights,
+    .weight_count = sizeof kWeights / sizeof *kWeights,
+    .caches = kCaches,
+    .cache_count = sizeof kCaches / sizeof *kCaches,
+    .finish = finish,
+    .rms_norm = rms_norm,
+    .rope = rope,
+    .add = add,
+    .swiglu = swiglu,
+    .softmax = softmax,
+    .merge = merge,
+    .probe_reads = probe_reads,
+    .probe_multiplies = probe_multiplies,
+};
+
+}  // namespace forerun

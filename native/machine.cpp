@@ -1,0 +1,79 @@
+#include "machine.h"
+
+#if defined(__aarch64__) && defined(__linux__)
+#include <sys/auxv.h>
+#endif
+
+#include <algorithm>
+#include <array>
+#include <chrono>
+#include <cstring>
+#include <stdexcept>
+#include <string>
+
+#include "memory.h"
+
+namespace forerun {
+
+extern const KernelSet kernels_portable, kernels_avx2, kernels_avx512, kernels_avx512_vnni, kernels_neon, kernels_neon_dotprod;
+
+std::vector<const KernelSet*> usable_kernel_sets() {
+    std::vector<const KernelSet*> sets{&kernels_portable};
+#if defined(__x86_64__)
+    if (!__builtin_cpu_supports("avx2") || !__builtin_cpu_supports("fma")) return sets;  // all of these have F16C
+    sets.push_back(&kernels_avx2);
+    if (!__builtin_cpu_supports("avx512bw") || !__builtin_cpu_supports("avx512dq") || !__builtin_cpu_supports("avx512vl")) return sets;
+    sets.push_back(&kernels_avx512);
+    if (__builtin_cpu_supports("avx512vnni")) sets.push_back(&kernels_avx512_vnni);
+#elif defined(__aarch64__)
+    sets.push_back(&kernels_neon);
+#if defined(__linux__)
+    if (getauxval(AT_HWCAP) & HWCAP_ASIMDDP) sets.push_back(&kernels_neon_dotprod);
+#elif defined(__ARM_FEATURE_DOTPROD)
+    sets.push_back(&kernels_neon_dotprod);
+#endif
+#endif
+    return sets;
+}
+
+const KernelSet& kernel_set(std::string_view name) {
+    std::string usable;
+    for (const KernelSet* set : usable_kernel_sets()) {
+        if (name == set->name) return *set;
+        usable.append(usable.empty() ? "" : ", ").append(set->name);
+    }
+    throw std::invalid_argument("this CPU cannot run the kernel set '" + std::string(name) + "'; it has " + usable);
+}
+
+namespace {
+
+double median_seconds(auto work) {
+    std::array<double, 9> times;
+    for (double& time : times) {
+        const auto start = std::chrono::steady_clock::now();
+        work();
+        time = std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
+    }
+    std::ranges::sort(times);
+    return times[times.size() / 2];
+}
+
+}  // namespace
+
+MachineLimits measure_limits(const KernelSet& kernels, ThreadPool& pool) {
+    constexpr int kParts = 1024;
+    constexpr size_t kPartBytes = 1 << 20;  // together, far more than any cache
+    const Mapping memory(kParts * kPartBytes);
+    const auto part = [&](int index) { return memory.data() + index * kPartBytes; };
+    pool.run(kParts, [&](int index, int) { std::memset(part(index), 1, kPartBytes); });
+    const double reading = median_seconds(
+        [&] { pool.run(kParts, [&](int index, int) { kernels.probe_reads(part(index), kPartBytes); }); });
+
+    constexpr int kRounds = 100'000;
+    const int tasks = 64 * pool.size();
+    const double multiplying =
+        median_seconds([&] { pool.run(tasks, [&](int, int) { kernels.probe_multiplies(kRounds); }); });
+    return {static_cast<double>(memory.size()) / reading, tasks * kernels.probe_multiplies(kRounds) / multiplying};
+}
+
+}  // namespace forerun

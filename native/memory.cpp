@@ -1,0 +1,48 @@
+#include "memory.h"
+
+#include <sys/mman.h>
+
+#include <algorithm>
+#include <cstdlib>
+#include <cstring>
+#include <new>
+
+namespace forerun {
+
+#ifdef __SANITIZE_ADDRESS__
+// The sanitizer guards the ends of heap blocks only.
+constexpr size_t kChunkBytes = 0;
+
+Mapping::Mapping(size_t bytes) : size_(bytes) {
+    void* start = nullptr;
+    if (posix_memalign(&start, 64, bytes)) throw std::bad_alloc();
+    owner_.reset(start, std::free);
+    data_ = static_cast<uint8_t*>(std::memset(start, 0, bytes));
+}
+#else
+constexpr size_t kChunkBytes = size_t{256} << 20;
+
+Mapping::Mapping(size_t bytes) : size_(bytes) {
+    constexpr size_t kHugePage = size_t{2} << 20;
+    const size_t mapped = bytes + kHugePage;
+    void* start = mmap(nullptr, mapped, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
+    if (start == MAP_FAILED) throw std::bad_alloc();
+    owner_.reset(start, [mapped](void* address) { munmap(address, mapped); });
+    data_ = reinterpret_cast<uint8_t*>(align_up(reinterpret_cast<uintptr_t>(start), kHugePage));
+#ifdef MADV_HUGEPAGE
+    madvise(data_, bytes, MADV_HUGEPAGE);
+#endif
+}
+#endif
+
+uint8_t* Arena::allocate(size_t bytes) {
+    if (chunks_.empty() || used_ + bytes > chunks_.back().size()) {
+        chunks_.emplace_back(std::max(bytes, kChunkBytes));
+        used_ = 0;
+    }
+    uint8_t* start = chunks_.back().data() + used_;
+    used_ += align_up(bytes);
+    return start;
+}
+
+}  // namespace forerun

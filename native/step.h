@@ -1,0 +1,77 @@
+// What the operations of a step work on.
+#pragma once
+
+#include <span>
+#include <stdexcept>
+#include <vector>
+
+#include "kernels/kernel_set.h"
+#include "memory.h"
+#include "thread_pool.h"
+
+namespace forerun {
+
+inline constexpr int kLargestSize = 1 << 24;  // of any width, count or position
+
+inline void require(bool condition, const char* otherwise) {
+    if (!condition) throw std::invalid_argument(otherwise);
+}
+
+// Consecutive rows of a step that continue one sequence.
+struct Span {
+    int start;  // the first row's index in the sequence
+    int rows;
+    std::vector<int> pages;  // all the sequence's, through the last row's
+};
+
+struct Batch {
+    std::vector<int> tokens;  // [rows]; a negative one takes the next row of `embeddings`
+    std::span<const float> embeddings;
+    std::vector<Span> spans;
+    std::vector<int> outputs;  // the rows that want logits
+};
+
+// One value of the program: a row of floats for each token.
+struct Buffer {
+    int width;
+    size_t stride;
+    float* data;
+
+    float* row(int index) const { return data + index * stride; }
+};
+
+// The executor's resources, and the step in progress.
+struct Step {
+    const KernelSet& kernels;
+    ThreadPool pool;
+    Mapping kv_pool{};  // [pages][page_bytes]
+    size_t page_bytes = 0;
+
+    const Batch* batch = nullptr;
+    int rows = 0;  // all the batch's, until the outputs are selected
+
+    // An operation reserves these before its tasks start, and may keep nothing in them.
+    Mapping shared_scratch{};
+    Mapping thread_scratch{};
+    size_t thread_scratch_bytes = 0;
+
+    void reserve_thread_scratch(size_t bytes) {
+        thread_scratch_bytes = align_up(bytes, 128);
+        thread_scratch.reserve(thread_scratch_bytes * pool.size());
+    }
+
+    template <class T = uint8_t>
+    T* scratch(int thread) const {
+        return reinterpret_cast<T*>(thread_scratch.data() + thread * thread_scratch_bytes);
+    }
+
+    // Calls work(row, thread) for each of `count` rows, sharing them out only when that is worth a microsecond's delay.
+    void each_row(int count, int width, const auto& work) {
+        const int together = divide_up(8192, width);
+        pool.run(divide_up(count, together), [&](int task, int thread) {
+            for (int row = task * together; row < count && row < (task + 1) * together; ++row) work(row, thread);
+        });
+    }
+};
+
+}  // namespace forerun
