@@ -31,7 +31,8 @@ Floats copy(const Vector& vector) { return {vector.data(), vector.data() + vecto
 
 using ProjectionIds = std::tuple<int, int, std::optional<Vector>, std::optional<int>, std::optional<int>>;
 
-void append_matmul(Executor& e, std::string name, int x, std::optional<std::pair<Vector, float>> norm, const std::vector<ProjectionIds>& ids) {
+void append_matmul(Executor& e, std::string name, int x, std::optional<std::pair<Vector, float>> norm,
+                   const std::vector<ProjectionIds>& ids) {
     std::vector<Projection> projections;
     for (const auto& [matrix, out, bias, residual, gate] : ids) {
         projections.push_back({&e.matrix(matrix), &e.buffer(out), bias ? copy(*bias) : Floats{},
@@ -41,8 +42,9 @@ void append_matmul(Executor& e, std::string name, int x, std::optional<std::pair
     e.append(std::move(name), matmul(e.buffer(x), std::move(owned_norm), std::move(projections)));
 }
 
-void run(Executor& e, std::vector<int> tokens, const Vector& embeddings, std::vector<std::tuple<int, int, std::vector<int>>> spans,
-         std::vector<int> outputs, const Array<float>& logits) {
+void run(Executor& e, std::vector<int> tokens, const Vector& embeddings,
+         std::vector<std::tuple<int, int, std::vector<int>>> spans, std::vector<int> outputs,
+         const Array<float>& logits) {
     Batch batch{std::move(tokens), span(embeddings), {}, std::move(outputs)};
     for (auto& [start, rows, pages] : spans) batch.spans.push_back({start, rows, std::move(pages)});
     const nb::gil_scoped_release unlocked;
@@ -72,39 +74,48 @@ NB_MODULE(_native, m) {
     nb::class_<Executor>(m, "Executor")
         .def(nb::init<std::string_view, int, int>())
         .def("buffer", &Executor::add_buffer)
-        .def("packed_matrix", [](Executor& e, int type, int outputs, int inputs, const Array<const uint8_t>& data) {
-                const nb::gil_scoped_release unlocked;
-                return e.add_matrix(type, outputs, inputs, span(data), true);
-            })
-        .def("mapped_matrix", [](Executor& e, int type, int outputs, int inputs, const Array<const uint8_t>& data) {
+        .def("packed_matrix",
+             [](Executor& e, int type, int outputs, int inputs, const Array<const uint8_t>& data) {
+                 const nb::gil_scoped_release unlocked;
+                 return e.add_matrix(type, outputs, inputs, span(data), true);
+             })
+        .def(
+            "mapped_matrix",
+            [](Executor& e, int type, int outputs, int inputs, const Array<const uint8_t>& data) {
                 return e.add_matrix(type, outputs, inputs, span(data), false);
-            }, nb::arg(), nb::arg(), nb::arg(), nb::arg().noconvert(), nb::keep_alive<1, 5>())
-        .def("embed", [](Executor& e, int table, int out) { e.append("embed", embed(e.matrix(table), e.buffer(out)), true); })
-        .def("rms_norm", [](Executor& e, int x, const Vector& weight, float epsilon, int out) {
+            },
+            nb::arg(), nb::arg(), nb::arg(), nb::arg().noconvert(), nb::keep_alive<1, 5>())
+        .def("embed",
+             [](Executor& e, int table, int out) { e.append("embed", embed(e.matrix(table), e.buffer(out)), true); })
+        .def("rms_norm",
+             [](Executor& e, int x, const Vector& weight, float epsilon, int out) {
                  e.append("norm", rms_norm(e.buffer(x), {copy(weight), epsilon}, e.buffer(out)));
              })
         .def("matmul", append_matmul, nb::arg(), nb::arg(), nb::arg().none(), nb::arg())
-        .def("rope_turns", [](Executor& e, const Vector& frequencies, float scale, bool interleaved, int out) {
+        .def("rope_turns",
+             [](Executor& e, const Vector& frequencies, float scale, bool interleaved, int out) {
                  e.append("rope", rope_turns(copy(frequencies), scale, interleaved, e.buffer(out)), true);
              })
-        .def("rope", [](Executor& e, int x, int turns, int head_size, bool interleaved, int out) {
+        .def("rope",
+             [](Executor& e, int x, int turns, int head_size, bool interleaved, int out) {
                  e.append("rope", rope(e.buffer(x), e.buffer(turns), head_size, interleaved, e.buffer(out)));
              })
         .def("attention", &Executor::append_attention)
-        .def("add", [](Executor& e, int left, int right, int out) {
-                 e.append("add", add(e.buffer(left), e.buffer(right), e.buffer(out)));
-             })
-        .def("swiglu", [](Executor& e, int gate, int up, int out) {
-                 e.append("swiglu", swiglu(e.buffer(gate), e.buffer(up), e.buffer(out)));
-             })
+        .def("add", [](Executor& e, int left, int right,
+                       int out) { e.append("add", add(e.buffer(left), e.buffer(right), e.buffer(out))); })
+        .def("swiglu", [](Executor& e, int gate, int up,
+                          int out) { e.append("swiglu", swiglu(e.buffer(gate), e.buffer(up), e.buffer(out))); })
         .def("select_outputs", &Executor::select_outputs)
         .def_prop_ro("page_bytes", &Executor::page_bytes)
         .def("allocate_pages", &Executor::allocate_pages)
         .def("run", run, nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg().noconvert())
         .def("copy_page", &Executor::copy_page, Unlocked())
         .def("take_profile", &Executor::take_profile)
-        .def("measure_limits", [](Executor& e) {
+        .def(
+            "measure_limits",
+            [](Executor& e) {
                 const MachineLimits limits = e.measure_limits();
                 return std::pair(limits.read_bytes_per_second, limits.multiply_adds_per_second);
-            }, Unlocked());
+            },
+            Unlocked());
 }

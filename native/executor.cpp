@@ -21,7 +21,8 @@ Executor::Executor(std::string_view kernel_set_name, int threads, int max_rows)
 int Executor::add_buffer(int width) {
     // An odd number of cache lines apart, rows do not compete for the same cache sets.
     const size_t stride = (divide_up(within(width, kLargestSize, "width out of range"), 16) | 1) * 16;
-    buffers_.push_back({width, stride, reinterpret_cast<float*>(activations_.allocate(max_rows_ * stride * sizeof(float)))});
+    buffers_.push_back(
+        {width, stride, reinterpret_cast<float*>(activations_.allocate(max_rows_ * stride * sizeof(float)))});
     return static_cast<int>(buffers_.size()) - 1;
 }
 
@@ -35,10 +36,12 @@ void Executor::append(std::string name, Operation operation, bool needs_all_rows
     program_.push_back({std::move(name), std::move(operation)});
 }
 
-void Executor::append_attention(int query, int key, int value, int head_size, float scale, std::string_view key_type, std::string_view value_type, int out) {
+void Executor::append_attention(int query, int key, int value, int head_size, float scale, std::string_view key_type,
+                                std::string_view value_type, int out) {
     require(page_count_ == 0, "the pages are already allocated");
     const AttentionShape shape{head_size, scale, &cache_kernels(key_type), &cache_kernels(value_type)};
-    append("attention", attention(buffer(query), buffer(key), buffer(value), shape, buffer(out), step_.page_bytes), true);
+    append("attention", attention(buffer(query), buffer(key), buffer(value), shape, buffer(out), step_.page_bytes),
+           true);
 }
 
 int Executor::select_outputs(const std::vector<int>& ids, int vocab_size) {
@@ -101,7 +104,8 @@ void Executor::run(const Batch& batch, std::span<float> logits) {
 
 void Executor::copy_page(int source, int target) {
     const std::lock_guard lock(running_);
-    require(std::min(source, target) >= 0 && std::max(source, target) < page_count_ && source != target, "cannot copy between these pages");
+    require(std::min(source, target) >= 0 && std::max(source, target) < page_count_ && source != target,
+            "cannot copy between these pages");
     const auto page = [&](int index) { return step_.kv_pool.data() + index * step_.page_bytes; };
     const size_t parts = step_.pool.size();
     step_.pool.run(step_.pool.size(), [&](int part, int) {

@@ -25,7 +25,8 @@ class Executor {
     const Matrix& matrix(int id) const { return matrices_.at(id); }
     // An operation that needs the batch's tokens or positions must say so: it cannot follow `select_outputs`.
     void append(std::string name, Operation operation, bool needs_all_rows = false);
-    void append_attention(int query, int key, int value, int head_size, float scale, std::string_view key_type, std::string_view value_type, int out);
+    void append_attention(int query, int key, int value, int head_size, float scale, std::string_view key_type,
+                          std::string_view value_type, int out);
     // Returns the buffer of the logits, which is the caller's array during a run.
     int select_outputs(const std::vector<int>& buffers, int vocab_size);
     size_t page_bytes() const { return step_.page_bytes; }

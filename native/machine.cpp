@@ -15,14 +15,17 @@
 
 namespace forerun {
 
-extern const KernelSet kernels_portable, kernels_avx2, kernels_avx512, kernels_avx512_vnni, kernels_neon, kernels_neon_dotprod;
+extern const KernelSet kernels_portable, kernels_avx2, kernels_avx512, kernels_avx512_vnni, kernels_neon,
+    kernels_neon_dotprod;
 
 std::vector<const KernelSet*> usable_kernel_sets() {
     std::vector<const KernelSet*> sets{&kernels_portable};
 #if defined(__x86_64__)
     if (!__builtin_cpu_supports("avx2") || !__builtin_cpu_supports("fma")) return sets;  // all of these have F16C
     sets.push_back(&kernels_avx2);
-    if (!__builtin_cpu_supports("avx512bw") || !__builtin_cpu_supports("avx512dq") || !__builtin_cpu_supports("avx512vl")) return sets;
+    if (!__builtin_cpu_supports("avx512bw") || !__builtin_cpu_supports("avx512dq") ||
+        !__builtin_cpu_supports("avx512vl"))
+        return sets;
     sets.push_back(&kernels_avx512);
     if (__builtin_cpu_supports("avx512vnni")) sets.push_back(&kernels_avx512_vnni);
 #elif defined(__aarch64__)

@@ -8,7 +8,9 @@
 
 namespace forerun {
 
-constexpr size_t align_up(size_t bytes, size_t alignment = 64) { return (bytes + alignment - 1) / alignment * alignment; }
+constexpr size_t align_up(size_t bytes, size_t alignment = 64) {
+    return (bytes + alignment - 1) / alignment * alignment;
+}
 
 // Zeroed bytes, aligned to a cache line at least.
 class Mapping {

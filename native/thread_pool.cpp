@@ -81,7 +81,8 @@ void ThreadPool::take_tasks(int thread) {
         while (static_cast<uint32_t>(seen) < seen >> 32) {
             // The owner takes from the front and helpers from the back, which leaves the owner's stream whole.
             const uint64_t rest = turn == 0 ? seen + 1 : seen - (uint64_t{1} << 32);
-            if (!bounds.compare_exchange_weak(seen, rest, std::memory_order_acquire, std::memory_order_relaxed)) continue;
+            if (!bounds.compare_exchange_weak(seen, rest, std::memory_order_acquire, std::memory_order_relaxed))
+                continue;
             call_(task_, static_cast<int>(turn == 0 ? static_cast<uint32_t>(seen) : rest >> 32), thread);
             ++finished;
             seen = rest;

@@ -25,7 +25,8 @@ class ThreadPool {
     // Calls task(index, thread) for each index below `count`. Tasks must not throw.
     template <class Task>
     void run(int count, const Task& task) {
-        dispatch(count, &task, [](const void* self, int index, int thread) { (*static_cast<const Task*>(self))(index, thread); });
+        dispatch(count, &task,
+                 [](const void* self, int index, int thread) { (*static_cast<const Task*>(self))(index, thread); });
     }
 
   private:

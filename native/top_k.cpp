@@ -13,7 +13,9 @@ std::vector<int> top_k(std::span<const float> values, size_t k) {
         float value;
         int index;
     };
-    const auto better = [](Candidate a, Candidate b) { return a.value != b.value ? a.value > b.value : a.index < b.index; };
+    const auto better = [](Candidate a, Candidate b) {
+        return a.value != b.value ? a.value > b.value : a.index < b.index;
+    };
     std::vector<Candidate> kept;
     float threshold = std::numeric_limits<float>::quiet_NaN();  // lets everything in, until k are kept
     const auto prune = [&] {
@@ -32,7 +34,8 @@ std::vector<int> top_k(std::span<const float> values, size_t k) {
         }
         for (size_t i = begin; i < end; ++i) {
             if (values[i] <= threshold) continue;
-            kept.push_back({std::isnan(values[i]) ? std::numeric_limits<float>::infinity() : values[i], static_cast<int>(i)});
+            kept.push_back(
+                {std::isnan(values[i]) ? std::numeric_limits<float>::infinity() : values[i], static_cast<int>(i)});
         }
         if (kept.size() >= 2 * k) prune();
     }

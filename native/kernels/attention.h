@@ -41,7 +41,8 @@ struct Cache {
 
     INLINE static void encode(const float* x, int count, uint8_t* unit) {
         float padded[C::kUnit];
-        UNROLL for (int i = 0; i < C::kUnit; i += kLanes) store(padded + i, load_some(x + smaller(i, count), count - i));
+        UNROLL for (int i = 0; i < C::kUnit; i += kLanes)
+            store(padded + i, load_some(x + smaller(i, count), count - i));
         C::encode(padded, unit);
     }
 
@@ -81,15 +82,18 @@ struct Cache {
     // Calls work.operator()<R>(first query, prefetcher) for tiles that cover the queries.
     INLINE static void each_tile(const PageVisit& visit, auto work) {
         const int tiles = divide_up(visit.queries, kFloatTile.rows), rows = divide_up(visit.queries, tiles);
-        Prefetcher<Level::kSecond> ahead{reinterpret_cast<uintptr_t>(visit.upcoming),
-                                         static_cast<uintptr_t>(divide_up(V * kLanes * kUnitBytes, C::kUnit * kLines * tiles))};
+        Prefetcher<Level::kSecond> ahead{
+            reinterpret_cast<uintptr_t>(visit.upcoming),
+            static_cast<uintptr_t>(divide_up(V * kLanes * kUnitBytes, C::kUnit * kLines * tiles))};
         for (int query = 0; query < visit.queries; query += rows) {
             with_constant<kFloatTile.rows>(smaller(rows, visit.queries - query),
                                            [&]<int R>() LAMBDA { work.template operator()<R>(query, ahead); });
         }
     }
 
-    static int seen(const PageVisit& visit, int query) { return smaller(visit.visible[query] - visit.offset, kPageTokens); }
+    static int seen(const PageVisit& visit, int query) {
+        return smaller(visit.visible[query] - visit.offset, kPageTokens);
+    }
 
     // Scores past those that a query may see hold no meaning.
     static void score(const PageVisit& shared) {
@@ -105,7 +109,8 @@ struct Cache {
                 const int within = V * kLanes < 16 ? token % 16 : 0;
                 float_tile<V, R>(
                     0, visit.head_size,
-                    [&](size_t k, int v) LAMBDA { return keys(cells + v * kLanes / 16 * 16 * stride, k, within + v * kLanes % 16); },
+                    [&](size_t k, int v)
+                        LAMBDA { return keys(cells + v * kLanes / 16 * 16 * stride, k, within + v * kLanes % 16); },
                     [&](size_t k, int r) LAMBDA { return queries[r * visit.vector_stride + k]; }, sum,
                     [&]() LAMBDA { ahead.advance(kLines); });
             }
@@ -119,7 +124,8 @@ struct Cache {
         const auto mix_dimensions = [&]<int Vectors>(size_t first) LAMBDA {
             float* sums = visit.vectors + query * visit.vector_stride + first;
             float_tile<Vectors, R>(
-                begin, end, [&](size_t k, int v) LAMBDA { return values(visit.cells + k * stride, first + v * kLanes); },
+                begin, end,
+                [&](size_t k, int v) LAMBDA { return values(visit.cells + k * stride, first + v * kLanes); },
                 [&](size_t k, int r) LAMBDA { return weights[r * kSegment + k]; },
                 [&](int r, int v) LAMBDA { return sums + r * visit.vector_stride + v * kLanes; }, breathe);
         };
@@ -140,7 +146,9 @@ struct Cache {
         });
     }
 
-    static constexpr CacheKernels kernels(const char* name) { return {name, page_bytes, store_key, store_value, score, mix}; }
+    static constexpr CacheKernels kernels(const char* name) {
+        return {name, page_bytes, store_key, store_value, score, mix};
+    }
 };
 
 inline Partial softmax(float* scores, int count) {

@@ -69,7 +69,9 @@ struct FiveBits {
         UNROLL for (int i = 0; i < 8; ++i) spread |= ((word >> 4 * i & 15) * 0x00204081u & 0x01010101u) << i;
         return spread;
     }
-    INLINE static U32 quants(Columns c, int index) { return c.nibbles(High + 4, index) | c.bits(High, index / 4, 1, 4); }
+    INLINE static U32 quants(Columns c, int index) {
+        return c.nibbles(High + 4, index) | c.bits(High, index / 4, 1, 4);
+    }
     INLINE static F32 scale(Columns c, int) { return c.half(0); }
 };
 
@@ -98,15 +100,31 @@ INLINE U32 two_bits(Columns c, int offset, int index, int to = 0) {
 }
 
 struct Q2_K : Format {
-    static constexpr Shape kShape{.type = 10, .block = 256, .bytes = 84, .words_begin = 0, .words_end = 80, .group = 16, .largest = 3, .has_minimum = true};
+    static constexpr Shape kShape{.type = 10,
+                                  .block = 256,
+                                  .bytes = 84,
+                                  .words_begin = 0,
+                                  .words_end = 80,
+                                  .group = 16,
+                                  .largest = 3,
+                                  .has_minimum = true};
     INLINE static U32 quants(Columns c, int index) { return two_bits(c, 16, index); }
     INLINE static F32 scale(Columns c, int g) { return c.half(80) * to_float(byte_of(c.bits(g & ~3, 0, 4), g % 4)); }
     INLINE static F32 minimum(Columns c, int g) { return -c.half(82) * to_float(byte_of(c.bits(g & ~3, 4, 4), g % 4)); }
 };
 
 struct Q3_K : Format {
-    static constexpr Shape kShape{.type = 11, .block = 256, .bytes = 110, .words_begin = 0, .words_end = 108, .group = 16, .largest = 7, .offset = 4};
-    INLINE static U32 quants(Columns c, int index) { return two_bits(c, 32, index) | c.bits(index % 32, index / 32, 1, 2); }
+    static constexpr Shape kShape{.type = 11,
+                                  .block = 256,
+                                  .bytes = 110,
+                                  .words_begin = 0,
+                                  .words_end = 108,
+                                  .group = 16,
+                                  .largest = 7,
+                                  .offset = 4};
+    INLINE static U32 quants(Columns c, int index) {
+        return two_bits(c, 32, index) | c.bits(index % 32, index / 32, 1, 2);
+    }
     INLINE static F32 scale(Columns c, int g) {
         const U32 four = c.bits(96 + (g & 4), g / 8 * 4, 4) | c.bits(104, g / 4 * 2, 2, 4);
         return c.half(108) * to_float(byte_of(four, g % 4) - 32);
@@ -142,7 +160,14 @@ struct Q5_K : SixBitScales {
 };
 
 struct Q6_K : Format {
-    static constexpr Shape kShape{.type = 14, .block = 256, .bytes = 210, .words_begin = 0, .words_end = 208, .group = 16, .largest = 63, .offset = 32};
+    static constexpr Shape kShape{.type = 14,
+                                  .block = 256,
+                                  .bytes = 210,
+                                  .words_begin = 0,
+                                  .words_end = 208,
+                                  .group = 16,
+                                  .largest = 63,
+                                  .offset = 32};
     INLINE static U32 quants(Columns c, int index) {
         return c.bits(index / 128 * 64 + index % 64, index % 128 / 64 * 4, 4) | two_bits(c, 128, index, 4);
     }
@@ -159,7 +184,8 @@ struct Codebook {
     }
 };
 
-inline constexpr Codebook kNonLinear(kByteOffset, {-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113});
+inline constexpr Codebook kNonLinear(kByteOffset,
+                                     {-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113});
 inline constexpr Codebook kDoubledFp4(12, {0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12});
 
 struct IQ4_NL : Format {
@@ -170,7 +196,13 @@ struct IQ4_NL : Format {
 };
 
 struct IQ4_XS : Format {
-    static constexpr Shape kShape{.type = 23, .block = 256, .bytes = 136, .words_begin = 4, .words_end = 136, .largest = 127, .offset = kByteOffset};
+    static constexpr Shape kShape{.type = 23,
+                                  .block = 256,
+                                  .bytes = 136,
+                                  .words_begin = 4,
+                                  .words_end = 136,
+                                  .largest = 127,
+                                  .offset = kByteOffset};
     INLINE static U32 quants(Columns c, int index) {
         return look_up(kNonLinear.quants, c.nibbles(8 + index / 32 * 16, index % 32));
     }
@@ -181,7 +213,14 @@ struct IQ4_XS : Format {
 };
 
 struct MXFP4 : Format {
-    static constexpr Shape kShape{.type = 39, .block = 32, .bytes = 17, .words_begin = 1, .words_end = 17, .largest = 24, .offset = 12, .scale_bytes = 1};
+    static constexpr Shape kShape{.type = 39,
+                                  .block = 32,
+                                  .bytes = 17,
+                                  .words_begin = 1,
+                                  .words_end = 17,
+                                  .largest = 24,
+                                  .offset = 12,
+                                  .scale_bytes = 1};
     INLINE static U32 quants(Columns c, int index) { return look_up(kDoubledFp4.quants, c.nibbles(1, index)); }
     INLINE static F32 scale(Columns c, int) {  // 2^(exponent - 128), which is subnormal for the first two
         const U32 exponent = U32(load_bytes(c.at(0, 1))) & 0xff;

@@ -8,7 +8,8 @@ struct Loops {
     static constexpr Shape kShape = F::kShape;
     static constexpr bool kFloat = kShape.block == 1;
     static constexpr size_t kBlockBytes = kShape.bytes * kPanel;
-    static constexpr int kBreaths = kFloat ? 1 : kShape.block / kShape.group;  // a tile's chances to prefetch, per block
+    static constexpr int kBreaths =
+        kFloat ? 1 : kShape.block / kShape.group;  // a tile's chances to prefetch, per block
     static constexpr TileShape kStreamed = kFloat ? TileShape{kPanel / kLanes, kFloatTile.rows} : kStreamedTile;
     static constexpr TileShape kBlocked = kFloat ? kFloatTile : kBlockedTile;
     // Blocks of a panel that several tiles share while they are in the first-level cache.
@@ -49,7 +50,13 @@ struct Loops {
                                                  kBlockBytes / (kBreaths * kLines * passes) + (passes > 1)};
                 for (int t = 0; t < p.tiles; ++t) {
                     for (int column = 0; column < kPanel; column += kColumns) {
-                        const Tile tile{weights, panel_bytes, column, smaller(chunk, p.blocks - block), activations(p, t, block), p.sums + panel * sums_stride + t * R * kPanel, sums_stride};
+                        const Tile tile{weights,
+                                        panel_bytes,
+                                        column,
+                                        smaller(chunk, p.blocks - block),
+                                        activations(p, t, block),
+                                        p.sums + panel * sums_stride + t * R * kPanel,
+                                        sums_stride};
                         ahead.address = run_tile<Packed<F>, kStreamed.vectors, R, kLines>(tile, ahead);
                     }
                 }
@@ -88,11 +95,19 @@ struct Loops {
                 }
                 for (int t = 0; t < p.tiles; ++t) {
                     for (auto& next : next_weights) next.advance(weight_lines);
-                    const uint8_t* next_rows = t + 1 < p.tiles ? activations(p, t + 1, block)
-                                                               : activations(p, 0, last_panels && !last_chunk ? block + blocks : block);
-                    const Prefetcher<Level::kFirst> ahead{reinterpret_cast<uintptr_t>(next_rows), R * sizeof(Activations<F>) / (kBreaths * kLines)};
+                    const uint8_t* next_rows =
+                        t + 1 < p.tiles ? activations(p, t + 1, block)
+                                        : activations(p, 0, last_panels && !last_chunk ? block + blocks : block);
+                    const Prefetcher<Level::kFirst> ahead{reinterpret_cast<uintptr_t>(next_rows),
+                                                          R * sizeof(Activations<F>) / (kBreaths * kLines)};
                     for (int column = 0; column < kPanel; column += kColumns) {
-                        const Tile tile{decoded[0], kChunkBytes, column, blocks, activations(p, t, block), p.sums + panel * sums_stride + t * R * kPanel, sums_stride};
+                        const Tile tile{decoded[0],
+                                        kChunkBytes,
+                                        column,
+                                        blocks,
+                                        activations(p, t, block),
+                                        p.sums + panel * sums_stride + t * R * kPanel,
+                                        sums_stride};
                         run_tile<Decoded<F>, V, R, kLines>(tile, ahead);
                     }
                 }
@@ -107,5 +122,7 @@ struct Loops {
         with_constant<kStreamed.rows>(p.tile_rows, [&]<int R>() { streamed<R>(p); });
     }
 
-    static constexpr WeightKernels kKernels{kShape.type, kShape.block, kShape.bytes, sizeof(Activations<F>), kStreamed.rows, kBlocked.rows, pack<F>, read_column<F>, prepare<F>, multiply};
+    static constexpr WeightKernels kKernels{kShape.type,    kShape.block,  kShape.bytes, sizeof(Activations<F>),
+                                            kStreamed.rows, kBlocked.rows, pack<F>,      read_column<F>,
+                                            prepare<F>,     multiply};
 };

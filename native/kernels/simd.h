@@ -54,14 +54,16 @@ INLINE T larger(T a, T b) {
 
 // The first `count` floats, if that is less than a vector, with `fill` in the other lanes.
 INLINE F32 load_some(const float* from, int count, float fill = 0) {
-    if (count >= kLanes) [[likely]] return load(from);
+    if (count >= kLanes) [[likely]]
+        return load(from);
     float lanes[kLanes];
     for (int i = 0; i < kLanes; ++i) lanes[i] = i < count ? from[i] : fill;
     return load(lanes);
 }
 
 INLINE void store_some(float* to, F32 x, int count) {
-    if (count >= kLanes) [[likely]] return store(to, x);
+    if (count >= kLanes) [[likely]]
+        return store(to, x);
     float lanes[kLanes];
     store(lanes, x);
     for (int i = 0; i < count; ++i) to[i] = lanes[i];

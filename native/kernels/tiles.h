@@ -119,9 +119,7 @@ INLINE void group_dots(const Activations<F>* x, int g, auto weights, auto done) 
 #if FORERUN_DOT
     // The instruction has a long latency, so all the tile's sums advance together.
     I32 dots[R][V];
-    UNROLL for (int r = 0; r < R; ++r) {
-        UNROLL for (int v = 0; v < V; ++v) dots[r][v] = start(r);
-    }
+    UNROLL for (int r = 0; r < R; ++r) { UNROLL for (int v = 0; v < V; ++v) dots[r][v] = start(r); }
     UNROLL for (int step = 0; step < kSteps; ++step) {
         U32 w[V];
         UNROLL for (int v = 0; v < V; ++v) w[v] = weights(v, 4 * step);
@@ -129,9 +127,7 @@ INLINE void group_dots(const Activations<F>* x, int g, auto weights, auto done) 
             UNROLL for (int v = 0; v < V; ++v) dots[r][v] = add_dots<(V > 1)>(dots[r][v], w[v], four(r, step));
         }
     }
-    UNROLL for (int r = 0; r < R; ++r) {
-        UNROLL for (int v = 0; v < V; ++v) done(r, v, dots[r][v]);
-    }
+    UNROLL for (int r = 0; r < R; ++r) { UNROLL for (int v = 0; v < V; ++v) done(r, v, dots[r][v]); }
 #else
     // The group's weights stay in registers while the rows pass. 16-bit sums are widened before they can overflow.
     constexpr int kSafeSteps = 32767 / (2 * 127 * kShape.largest);
@@ -159,9 +155,7 @@ INLINE void group_dots(const Activations<F>* x, int g, auto weights, auto done) 
 
 template <int V, int R>
 INLINE void each_sum(auto visit) {
-    UNROLL for (int r = 0; r < R; ++r) {
-        UNROLL for (int v = 0; v < V; ++v) visit(r, v);
-    }
+    UNROLL for (int r = 0; r < R; ++r) { UNROLL for (int v = 0; v < V; ++v) visit(r, v); }
 }
 
 // Calls `breathe()` once for each group, which is when its caller prefetches.
@@ -198,9 +192,8 @@ INLINE void quantized_tile(const Tile tile, auto breathe) {
         } else {
             _Pragma("GCC unroll 1") for (int g = 0; g < Block::kGroups; ++g) add_group(g);
         }
-        each_sum<V, R>([&](int r, int v) LAMBDA {
-            store(tile.sum(r, v), fma(sums[r][v], splat(x[r].scale), load(tile.sum(r, v))));
-        });
+        each_sum<V, R>([&](int r, int v)
+                           LAMBDA { store(tile.sum(r, v), fma(sums[r][v], splat(x[r].scale), load(tile.sum(r, v)))); });
     }
     if constexpr (kOneGroup) each_sum<V, R>([&](int r, int v) LAMBDA { store(tile.sum(r, v), sums[r][v]); });
 }

@@ -26,7 +26,8 @@ namespace {
 template <class... Formats>
 constexpr WeightKernels kTable[] = {Loops<Formats>::kKernels...};
 
-constexpr auto& kWeights = kTable<Float32, Float16, BFloat16, Q4_0, Q4_1, Q5_0, Q5_1, Q8_0, Q2_K, Q3_K, Q4_K, Q5_K, Q6_K, IQ4_NL, IQ4_XS, MXFP4>;
+constexpr auto& kWeights = kTable<Float32, Float16, BFloat16, Q4_0, Q4_1, Q5_0, Q5_1, Q8_0, Q2_K, Q3_K, Q4_K, Q5_K,
+                                  Q6_K, IQ4_NL, IQ4_XS, MXFP4>;
 constexpr CacheKernels kCaches[] = {Cache<CacheF32>::kernels("f32"), Cache<CacheF16>::kernels("f16"),
                                     Cache<CacheQ8_0>::kernels("q8_0")};
 

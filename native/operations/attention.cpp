@@ -30,7 +30,8 @@ struct Task {
 
 class Attention {
   public:
-    Attention(const Buffer& query, const Buffer& key, const Buffer& value, AttentionShape shape, Buffer& out, size_t& page_bytes)
+    Attention(const Buffer& query, const Buffer& key, const Buffer& value, AttentionShape shape, Buffer& out,
+              size_t& page_bytes)
         : query_(query), key_(key), value_(value), out_(out), shape_(shape), offset_(page_bytes) {
         require(shape.head_size > 0 && key.width % shape.head_size == 0 && query.width % key.width == 0 &&
                     value.width == key.width && out.width == query.width,
@@ -53,7 +54,8 @@ class Attention {
             float* scratch = step.scratch<float>(thread);
             float* partials = split ? step.shared_scratch.data<float>() + job.partials : scratch + working_size();
             attend(step, index, scratch, partials);
-            if (std::atomic_ref(job.unfinished).fetch_sub(1, std::memory_order_acq_rel) == 1) merge(step, job, partials);
+            if (std::atomic_ref(job.unfinished).fetch_sub(1, std::memory_order_acq_rel) == 1)
+                merge(step, job, partials);
         });
     }
 
@@ -101,7 +103,8 @@ class Attention {
             if (split) {
                 job.partials = std::exchange(partials, partials + partials_size(job));
                 job.unfinished = job.segments;
-                for (int segment = 0; segment < job.segments; ++segment) tasks_.push_back({index, segment, segment + 1});
+                for (int segment = 0; segment < job.segments; ++segment)
+                    tasks_.push_back({index, segment, segment + 1});
             } else {
                 partials = std::max(partials, partials_size(job));
                 tasks_.push_back({index, 0, job.segments});
@@ -122,17 +125,20 @@ class Attention {
         int* visible = reinterpret_cast<int*>(scores + count * kSegment);
         for (int q = 0; q < count; ++q) {
             const float* from = query_.row(job.row + q / group_) + (job.head * group_ + q % group_) * size;
-            std::transform(from, from + size, queries + q * padded_size_, [scale = shape_.scale](float x) { return x * scale; });
+            std::transform(from, from + size, queries + q * padded_size_,
+                           [scale = shape_.scale](float x) { return x * scale; });
         }
         const Task& next = tasks_[std::min(task_index + 1, tasks_.size() - 1)];
-        const uint8_t* next_task_keys = cells(step, *jobs_[next.job].span, jobs_[next.job].head, next.first_segment * kSegment);
+        const uint8_t* next_task_keys =
+            cells(step, *jobs_[next.job].span, jobs_[next.job].head, next.first_segment * kSegment);
 
         for (int segment = task.first_segment; segment < task.end_segment; ++segment) {
             const int begin = segment * kSegment, end = std::min(begin + kSegment, length);
             float* results = partials + partial_size_ * segment * count;
             const auto keys = [&](int index) { return cells(step, *job.span, job.head, index); };
             const auto first_to_see = [&](int index) { return std::max(0, index - job.index) * group_; };
-            const auto visit_pages = [&](auto kernel, size_t part, float* vectors, size_t stride, const uint8_t* afterwards) {
+            const auto visit_pages = [&](auto kernel, size_t part, float* vectors, size_t stride,
+                                         const uint8_t* afterwards) {
                 for (int index = begin; index < end; index += kPageTokens) {
                     const int q = first_to_see(index);
                     kernel({.cells = keys(index) + part,
@@ -150,7 +156,8 @@ class Attention {
             visit_pages(shape_.keys->score, 0, queries, padded_size_, keys(begin) + key_bytes_);
             std::fill_n(results, count * partial_size_, 0.f);
             for (int q = first_to_see(begin); q < count; ++q) {
-                *reinterpret_cast<Partial*>(results + q * partial_size_) = step.kernels.softmax(scores + q * kSegment, visible[q]);
+                *reinterpret_cast<Partial*>(results + q * partial_size_) =
+                    step.kernels.softmax(scores + q * kSegment, visible[q]);
             }
             visit_pages(shape_.values->mix, key_bytes_, results + kHeader, partial_size_,
                         segment + 1 < task.end_segment ? keys(end) : next_task_keys);
@@ -177,7 +184,8 @@ class Attention {
 
 }  // namespace
 
-Operation attention(const Buffer& query, const Buffer& key, const Buffer& value, AttentionShape shape, Buffer& out, size_t& page_bytes) {
+Operation attention(const Buffer& query, const Buffer& key, const Buffer& value, AttentionShape shape, Buffer& out,
+                    size_t& page_bytes) {
     return Attention(query, key, value, shape, out, page_bytes);
 }
 

@@ -112,7 +112,8 @@ class MatMul {
             tasks.across = divide_up(p.matrix->panel_count(), tasks.panels);
             tasks.count = tasks.across * divide_up(step.rows, tasks.rows);
             total += tasks.count;
-            const size_t packing = std::max(p.matrix->scratch_bytes(tasks.panels), p.gate ? p.gate->scratch_bytes(tasks.panels) : 0);
+            const size_t packing =
+                std::max(p.matrix->scratch_bytes(tasks.panels), p.gate ? p.gate->scratch_bytes(tasks.panels) : 0);
             scratch = std::max(scratch, 2 * sums_size(tasks) * sizeof(float) + packing);
         }
         step.reserve_thread_scratch(scratch);
@@ -122,7 +123,8 @@ class MatMul {
     static size_t sums_size(const Tasks& tasks) { return static_cast<size_t>(tasks.panels) * tasks.rows * kPanel; }
 
     void project(const Step& step, const Projection& p, const Tasks& tasks, int task, uint8_t* scratch) const {
-        const int panel = task % tasks.across * tasks.panels, panels = std::min(tasks.panels, p.matrix->panel_count() - panel);
+        const int panel = task % tasks.across * tasks.panels,
+                  panels = std::min(tasks.panels, p.matrix->panel_count() - panel);
         const int row = task / tasks.across * tasks.rows, rows = std::min(tasks.rows, step.rows - row);
         float *sums = reinterpret_cast<float*>(scratch), *gates = sums + sums_size(tasks);
         uint8_t* packing = reinterpret_cast<uint8_t*>(gates + sums_size(tasks));

@@ -37,7 +37,8 @@ struct AttentionShape {
 };
 
 // The layer's cells start at `page_bytes` in each page, and `page_bytes` grows by their size.
-Operation attention(const Buffer& query, const Buffer& key, const Buffer& value, AttentionShape shape, Buffer& out, size_t& page_bytes);
+Operation attention(const Buffer& query, const Buffer& key, const Buffer& value, AttentionShape shape, Buffer& out,
+                    size_t& page_bytes);
 
 Operation embed(const Matrix& table, Buffer& out);
 Operation rms_norm(const Buffer& x, Norm norm, Buffer& out);

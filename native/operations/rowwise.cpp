@@ -36,9 +36,13 @@ Operation elementwise(decltype(&KernelSet::add) kernel, const Buffer& left, cons
 
 }  // namespace
 
-Operation add(const Buffer& left, const Buffer& right, Buffer& out) { return elementwise(&KernelSet::add, left, right, out); }
+Operation add(const Buffer& left, const Buffer& right, Buffer& out) {
+    return elementwise(&KernelSet::add, left, right, out);
+}
 
-Operation swiglu(const Buffer& gate, const Buffer& up, Buffer& out) { return elementwise(&KernelSet::swiglu, gate, up, out); }
+Operation swiglu(const Buffer& gate, const Buffer& up, Buffer& out) {
+    return elementwise(&KernelSet::swiglu, gate, up, out);
+}
 
 Operation embed(const Matrix& table, Buffer& out) {
     require(table.inputs() == out.width, "the embedding table has another width");
@@ -98,7 +102,8 @@ Operation rope(const Buffer& x, const Buffer& turns, int head_size, bool interle
     require(turns.width % 4 == 0 && turns.width / 2 <= head_size, "rope turns more than a head");
     return [&x, &turns, head_size, interleaved, &out](Step& step) {
         step.each_row(step.rows, x.width, [&](int row, int) {
-            step.kernels.rope(x.row(row), x.width / head_size, head_size, turns.row(row), turns.width / 2, interleaved, out.row(row));
+            step.kernels.rope(x.row(row), x.width / head_size, head_size, turns.row(row), turns.width / 2, interleaved,
+                              out.row(row));
         });
     };
 }

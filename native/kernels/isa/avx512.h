@@ -23,7 +23,9 @@ INLINE I32 add_dots(I32 sum, U32 weights, const int8_t* four) {
     if constexpr (Shared) {
         asm("vpdpbusd %2, %1, %0" : "+v"(sum) : "v"(weights), "v"(splat<U32>(load<uint32_t>(four))));
     } else {
-        asm("vpdpbusd %2%{1to16%}, %1, %0" : "+v"(sum) : "v"(weights), "m"(*reinterpret_cast<const int8_t(*)[4]>(four)));
+        asm("vpdpbusd %2%{1to16%}, %1, %0"
+            : "+v"(sum)
+            : "v"(weights), "m"(*reinterpret_cast<const int8_t (*)[4]>(four)));
     }
     return sum;
 }

@@ -1,0 +1,158 @@
+// Runs a small model in every weight and cache type, on every kernel set, thread count and chunk size, and checks
+// that the bits agree. It prints their hash, which must also agree between architectures.
+//
+// This is what runs under the sanitizers and the emulator. The Python tests check that the bits are right.
+#include <algorithm>
+#include <cmath>
+#include <cstdio>
+#include <cstdlib>
+#include <cstring>
+#include <numeric>
+#include <utility>
+
+#include "executor.h"
+#include "top_k.h"
+
+using namespace forerun;
+
+namespace {
+
+constexpr int kVocab = 37, kHeadSize = 24, kHeads = 4, kKeyHeads = 2, kMostRows = 300;
+
+struct Random {
+    uint64_t state;
+    uint32_t next() { return (state = state * 6364136223846793005u + 1442695040888963407u) >> 32; }
+    float unit() { return static_cast<float>(next() >> 8) * 0x1p-23f - 1; }
+    Floats floats(int count) {
+        Floats values(count);
+        for (float& value : values) value = unit();
+        return values;
+    }
+};
+
+enum class Weights { kTame, kAnyBytes };
+
+// Random blocks. Tame ones are those whose values turn out moderate; the others have NaN and infinite scales too.
+std::vector<uint8_t> random_matrix(const WeightKernels& type, int outputs, int inputs, Weights weights, Random& random) {
+    std::vector<uint8_t> blocks, block(type.block_bytes), panel(type.block_bytes * kPanel), matrix;
+    Floats values(type.block);
+    constexpr size_t kDistinct = 61;
+    while (blocks.size() < kDistinct * block.size()) {
+        for (uint8_t& byte : block) byte = static_cast<uint8_t>(random.next() >> 24);
+        type.pack(block.data(), 1, 1, panel.data());
+        type.read_column(panel.data(), 0, 1, values.data());
+        const bool tame = std::ranges::all_of(values, [](float x) { return std::abs(x) < 0.5f; }) &&
+                          std::ranges::any_of(values, [](float x) { return std::abs(x) > 0.01f; });
+        if (tame || weights == Weights::kAnyBytes) blocks.insert(blocks.end(), block.begin(), block.end());
+    }
+    for (int i = 0; i < outputs * inputs / type.block; ++i) {
+        const auto chosen = blocks.begin() + random.next() % kDistinct * block.size();
+        matrix.insert(matrix.end(), chosen, chosen + block.size());
+    }
+    return matrix;
+}
+
+struct Model {
+    int type;  // an index into a set's weights
+    const char* cache;
+    int tokens;
+    Weights weights = Weights::kTame;
+};
+
+struct Path {
+    const char* kernels;
+    int threads, chunk;
+    bool repack;
+};
+
+Floats logits(const Model& model, const Path& path) {
+    const KernelSet& portable = kernel_set("portable");
+    const WeightKernels &tested = portable.weights[model.type], &floats = portable.weights[0];
+    const int width = tested.block == 1 ? 67 : tested.block == 32 ? 96 : 256;
+    Random random{1};
+    std::deque<std::vector<uint8_t>> files;
+    Executor e(path.kernels, path.threads, kMostRows);
+    const auto buffer = [&](int size) { return &e.buffer(e.add_buffer(size)); };
+    const auto matrix = [&](const WeightKernels& type, int outputs, int inputs) {
+        files.push_back(random_matrix(type, outputs, inputs, model.weights, random));
+        return &e.matrix(e.add_matrix(type.type, outputs, inputs, files.back(), path.repack));
+    };
+
+    constexpr int kQueries = kHeads * kHeadSize, kKeys = kKeyHeads * kHeadSize, kHidden = 45;
+    const int query = e.add_buffer(kQueries), key = e.add_buffer(kKeys), value = e.add_buffer(kKeys);
+    const int mixed = e.add_buffer(kQueries), x = e.add_buffer(width);
+    Buffer *raw_query = buffer(kQueries), *raw_key = buffer(kKeys), *turns = buffer(4 * 10);
+    Buffer *sum = buffer(width), *hidden = buffer(kHidden), *normed = buffer(kHidden), *both = buffer(kHidden);
+    const Matrix* table = matrix(tested, kVocab, width);
+
+    e.append("", embed(*table, e.buffer(x)));
+    Norm norm{random.floats(width), 1e-5f};
+    e.append("", matmul(e.buffer(x), norm,
+                        {{matrix(tested, kQueries, width), raw_query, random.floats(kQueries)},
+                         {matrix(tested, kKeys, width), raw_key, {}},
+                         {matrix(floats, kKeys, width), &e.buffer(value), {}}}));
+    e.append("", rope_turns(random.floats(10), 1.1f, model.type % 2, *turns));
+    e.append("", rope(*raw_query, *turns, kHeadSize, model.type % 2, e.buffer(query)));
+    e.append("", rope(*raw_key, *turns, kHeadSize, model.type % 2, e.buffer(key)));
+    e.append_attention(query, key, value, kHeadSize, 0.2f, model.cache, model.cache, mixed);
+    Buffer& out = e.buffer(e.select_outputs({x, mixed}, kVocab));
+    e.append("", matmul(e.buffer(mixed), {}, {{matrix(floats, width, kQueries), sum, {}, &e.buffer(x)}}));
+    e.append("", matmul(*sum, norm, {{matrix(tested, kHidden, width), hidden, {}, nullptr, matrix(tested, kHidden, width)}}));
+    e.append("", rms_norm(*hidden, {random.floats(kHidden / 3), 1e-5f}, *normed));
+    e.append("", add(*hidden, *normed, *both));
+    e.append("", swiglu(*both, *normed, *hidden));
+    e.append("", matmul(*hidden, {}, {{matrix(floats, kVocab, kHidden), &out, {}}}));
+    e.allocate_pages(7);
+
+    Floats all(model.tokens * kVocab);
+    std::vector<int> pages{4, 0, 3, 1, 2};
+    for (int start = 0; start < model.tokens; start += path.chunk) {
+        const int rows = std::min(path.chunk, model.tokens - start);
+        if (start == path.chunk) e.copy_page(std::exchange(pages[0], 6), 6);
+        Batch batch{{}, {}, {{start, rows, pages}}, std::vector<int>(rows)};
+        std::iota(batch.outputs.begin(), batch.outputs.end(), 0);
+        for (int row = 0; row < rows; ++row) batch.tokens.push_back((start + row) * (start + row + 3) / 2 % kVocab);
+        e.run(batch, std::span(all).subspan(start * kVocab, rows * kVocab));
+    }
+    return all;
+}
+
+void check(bool condition, const char* what, const Model& model, const Path& path) {
+    if (condition) return;
+    std::fprintf(stderr, "%s: type %d, cache %s, %s, %d threads, chunks of %d\n", what,
+                 kernel_set("portable").weights[model.type].type, model.cache, path.kernels, path.threads, path.chunk);
+    std::exit(1);
+}
+
+}  // namespace
+
+int main() {
+    std::vector<Model> models;
+    for (int type = 0; type < kernel_set("portable").weight_count; ++type) models.push_back({type, "f16", 35});
+    for (const char* cache : {"f32", "f16", "q8_0"}) models.push_back({3, cache, kMostRows});
+
+    uint64_t hash = 14695981039346656037u;
+    for (Model model : models) {
+        const Path plain{"portable", 1, kMostRows, true};
+        const Floats expected = logits(model, plain);
+        check(std::ranges::all_of(expected, [](float x) { return std::isfinite(x); }), "not finite", model, plain);
+        for (const std::byte byte : std::as_bytes(std::span(expected))) {
+            hash = (hash ^ std::to_integer<uint8_t>(byte)) * 1099511628211u;
+        }
+        for (const KernelSet* set : usable_kernel_sets()) {
+            for (const auto& [threads, chunk] : {std::pair{2, 1}, {3, 7}, {1, 16}, {5, 290}}) {
+                const Path path{set->name, threads, chunk, threads != 3};
+                const Floats got = logits(model, path);
+                check(!std::memcmp(got.data(), expected.data(), got.size() * sizeof(float)), "bits differ", model, path);
+            }
+        }
+        model.weights = Weights::kAnyBytes;
+        model.tokens = 20;
+        for (const KernelSet* set : usable_kernel_sets()) {
+            const Path path{set->name, 2, 18, true};
+            check(top_k(logits(model, path), 9).size() == 9, "no candidates", model, path);
+        }
+    }
+    for (const KernelSet* set : usable_kernel_sets()) std::fprintf(stderr, "checked %s\n", set->name);
+    std::printf("%016llx\n", static_cast<unsigned long long>(hash));
+}
