@@ -1,5 +1,6 @@
 """Fixtures for what lies outside the repository. A test that needs something absent is skipped, with the reason."""
 
+import functools
 import os
 import shutil
 import subprocess
@@ -45,6 +46,32 @@ def smollm_checkpoint():
         return Path(snapshot_download("HuggingFaceTB/SmolLM2-135M-Instruct", allow_patterns=patterns))
     except OSError as error:
         pytest.skip(f"the model cannot be downloaded: {error}")
+
+
+@pytest.fixture(scope="session")
+def smollm(smollm_checkpoint, tmp_path_factory):
+    """That model as a Q8_0 file."""
+    from forerun.convert import convert
+
+    path = tmp_path_factory.mktemp("smollm") / "smollm.gguf"
+    convert(smollm_checkpoint, path, "Q8_0")
+    return path
+
+
+@pytest.fixture(scope="session")
+def tiny(tmp_path_factory):
+    """Makes a tiny random model, as in tiny("qwen3", "Q4_0", hidden_size=128), and returns its GGUF file."""
+    from forerun.convert import convert
+    from tests.checkpoints import make_checkpoint
+
+    @functools.cache
+    def make(family="llama", weights="Q8_0", **config):
+        folder = tmp_path_factory.mktemp(family)
+        make_checkpoint(folder, family, **config)
+        convert(folder, folder / "model.gguf", weights)
+        return folder / "model.gguf"
+
+    return make
 
 
 @pytest.fixture

@@ -33,15 +33,14 @@ class Tensor:
     def __repr__(self) -> str:
         return f"Tensor({self.name!r}, {self.type.name}, {self.shape})"
 
-    def to_float(self) -> NDArray[np.float32]:
-        """The values as float32. For an F32 tensor this is a read-only view of the file."""
+    def to_float(self, rows: slice = slice(None)) -> NDArray[np.float32]:
+        """The values as float32, or some rows of a matrix. For an F32 tensor this is a read-only view of the file."""
         if self.type.name in _PLAIN_TYPES or not self.data.size:
-            return self.data.view(_PLAIN_TYPES.get(self.type.name, "u1")).astype(np.float32).reshape(self.shape)
+            return self.data.view(_PLAIN_TYPES.get(self.type.name, "u1")).reshape(self.shape)[rows].astype(np.float32)
         try:
-            values = dequantize(self.data.reshape(*self.shape[:-1], -1), self.type)
+            return dequantize(self.data.reshape(*self.shape[:-1], -1)[rows], self.type)
         except NotImplementedError:
             raise ModelError(f"tensor {self.name!r} has type {self.type.name}, which is not supported") from None
-        return values.reshape(self.shape)
 
     def release(self) -> None:
         """Takes the tensor's pages out of the resident set. They are read again if they are used again."""

@@ -9,9 +9,13 @@ from forerun.graph.ops import Floats
 PAGE_TOKENS = 64
 
 
+def pages_for(tokens: int) -> int:
+    return -(-tokens // PAGE_TOKENS)
+
+
 @dataclass(frozen=True)
 class BackendOptions:
-    n_ctx: int  # the pool holds at least one sequence this long, unless `cache_bytes` forbids it
+    n_ctx: int = 0  # the pool holds at least one sequence this long, unless `cache_bytes` forbids it
     step_rows: int = 512
     threads: int | None = None
     key_type: str = "f16"

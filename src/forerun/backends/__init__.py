@@ -1,0 +1,1 @@
+"""Backends: each runs a traced `Program` on one kind of device."""

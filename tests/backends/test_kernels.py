@@ -1,0 +1,117 @@
+"""Every weight type, on every kernel set of this CPU, against the gguf package's dequantisers."""
+
+import gguf
+import numpy as np
+import pytest
+from gguf import GGML_QUANT_SIZES
+from gguf import GGMLQuantizationType as Type
+
+from forerun import LLM, _native
+from tests.edited_models import edited
+
+TYPES = [Type(number) for number in _native.weight_types()]
+WITHOUT_KERNELS = sorted(set(gguf.quants._type_traits) - set(TYPES))
+by_name = {"ids": lambda kind: kind.name}
+
+
+def random_weights(kind, outputs, inputs, rng):
+    """Random bytes, from which blocks with wild scales are drawn again."""
+    block, size = GGML_QUANT_SIZES[kind]
+    if block == 1:
+        return gguf.quantize(rng.normal(size=(outputs, inputs)).astype(np.float32), kind).view(np.uint8)
+    blocks = rng.integers(256, size=(64 * outputs * inputs // block, size), dtype=np.uint8)
+    with np.errstate(all="ignore"):
+        largest = np.abs(gguf.dequantize(blocks, kind)).max(axis=1)
+    tame = blocks[(largest > 0.01) & (largest < (1e5 if kind == Type.NVFP4 else 8))]
+    return tame[rng.integers(len(tame), size=outputs * inputs // block)].reshape(outputs, -1)
+
+
+def multiply(kernel_set, kind, weights, x, *, threads=1, mapped=False):
+    (rows, inputs), outputs = x.shape, len(weights)
+    executor = _native.Executor(kernel_set, threads, rows)
+    matrix = (executor.mapped_matrix if mapped else executor.packed_matrix)(kind, outputs, inputs, weights)
+    buffer = executor.buffer(inputs)
+    executor.embed(matrix, buffer)
+    executor.matmul("product", buffer, None, [(matrix, executor.select_outputs([buffer], outputs), None, None, None)])
+    executor.allocate_pages(1)
+    y = np.empty((rows, outputs), np.float32)
+    executor.run([-1] * rows, x, [(0, rows, [0] * rows)], list(range(rows)), y)
+    return y
+
+
+@pytest.mark.parametrize("kind", TYPES, **by_name)
+def test_products_are_close_to_float_and_the_same_on_every_path(kind):
+    rng, block = np.random.default_rng(1), GGML_QUANT_SIZES[kind][0]
+    inputs = {1: 203, 32: 32 * 19, 256: 256 * 3}[block]
+    weights, x = random_weights(kind, 83, inputs, rng), rng.normal(size=(41, inputs)).astype(np.float32)
+    expected = x @ gguf.dequantize(weights, kind).T
+    whole = multiply("portable", kind, weights, x)
+    assert np.abs(whole - expected).max() < (1e-5 if block == 1 else 0.02) * np.abs(expected).max()
+    for kernel_set in _native.kernel_sets():
+        for rows in *range(1, 19), 41:
+            y = multiply(kernel_set, kind, weights, x[:rows], threads=1 + rows % 3, mapped=rows % 2)
+            assert y.tobytes() == whole[:rows].tobytes(), (kernel_set, rows)
+
+
+@pytest.mark.parametrize("kind", [kind for kind in TYPES if GGML_QUANT_SIZES[kind][0] > 1], **by_name)
+def test_the_largest_quants_do_not_saturate(kind):
+    block, size = GGML_QUANT_SIZES[kind]
+    fills = np.array([0x00, 0x7F, 0x80, 0xFF, 0x77, 0x88], np.uint8)
+    weights = np.repeat(fills[:, None], size, axis=1)
+    scales = {Type.Q2_K: [80, 82], Type.Q3_K: [108], Type.Q6_K: [208], Type.MXFP4: []}
+    for offset in scales.get(kind, [0, 2] if kind.name[-2:] in ("_1", "_K") else [0]):
+        weights[:, offset : offset + 2] = np.array([0.5], np.float16).view(np.uint8)
+    if kind == Type.MXFP4:
+        weights[:, 0] = 127
+    x = np.tile(np.array([[127], [-127]], np.float32), (10, block))  # quantised without loss
+    expected = x @ gguf.dequantize(weights, kind).T
+    for kernel_set in _native.kernel_sets():
+        for rows in 2, 20:
+            y = multiply(kernel_set, kind, weights, x[:rows])
+            np.testing.assert_allclose(y, expected[:rows], rtol=1e-5, err_msg=kernel_set)
+            assert y.tobytes() == multiply("portable", kind, weights, x[:rows]).tobytes()
+
+
+@pytest.mark.parametrize("kind", TYPES, **by_name)
+def test_nan_and_infinite_scales_spoil_only_their_own_column(kind):
+    rng = np.random.default_rng(2)
+    weights, x = random_weights(kind, 20, 256, rng), rng.normal(size=(20, 256)).astype(np.float32)
+    damaged = weights.copy()
+    damaged[3], damaged[17] = 0xFF, np.resize(np.array([np.inf], np.float16).view(np.uint8), weights.shape[1])
+    for kernel_set in _native.kernel_sets():
+        y, clean = (np.delete(multiply(kernel_set, kind, w, x), [3, 17], axis=1) for w in (damaged, weights))
+        assert np.array_equal(y, clean)
+
+
+@pytest.mark.parametrize("kind", TYPES + WITHOUT_KERNELS, **by_name)
+def test_a_model_runs_with_any_type_mixed_in(tiny, tmp_path, kind):
+    source, rng = tiny("llama", "F32", hidden_size=256), np.random.default_rng(3)
+    packed = {name: random_weights(kind, 320, 256, rng) for name in ("token_embd.weight", "output.weight")}
+    mixed = edited(source, tmp_path / "mixed.gguf", tensors={name: (data, kind) for name, data in packed.items()})
+    floats = {name: gguf.dequantize(data, kind) for name, data in packed.items()}
+    expected = LLM(edited(source, tmp_path / "floats.gguf", tensors=floats)).logits([4, 200, 319])
+    assert np.abs(LLM(mixed).logits([4, 200, 319]) - expected).max() < 0.04 * np.abs(expected).max()
+
+
+def test_sizes_are_checked_at_the_boundary():
+    executor = _native.Executor("portable", 1, 4)
+    data, floats = np.zeros(4 * 8 * 16, np.uint8), np.zeros((1, 8), np.float32)
+    for arguments in (0, 8, 17, data), (0, -8, -16, data), (2, 8, 16, data), (99, 8, 16, data):
+        with pytest.raises(ValueError, match=r"matrix|type"):
+            executor.packed_matrix(*arguments)
+    matrix, x = executor.packed_matrix(0, 8, 16, data), executor.buffer(16)
+    executor.embed(matrix, x)
+    executor.matmul("product", x, None, [(matrix, executor.select_outputs([x], 8), None, None, None)])
+    executor.allocate_pages(2)
+    for cause, (tokens, spans, outputs) in {
+        "outside the vocabulary": ([8], [(0, 1, [0])], [0]),
+        "too few embedding rows": ([-1], [(0, 1, [0])], [0]),
+        "outside the pool": ([1], [(0, 1, [2])], [0]),
+        "too few pages": ([1], [(64, 1, [0])], [0]),
+        "do not add up": ([1, 1], [(0, 1, [0])], [0]),
+        "output rows": ([1], [(0, 1, [0])], [1]),
+        "too many": ([1] * 5, [(0, 5, [0])], [0]),
+        "wrong size": ([1, 1], [(0, 2, [0])], [0, 1]),
+    }.items():
+        with pytest.raises(ValueError, match=cause):
+            executor.run(tokens, floats[:0], spans, outputs, floats)

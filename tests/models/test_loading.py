@@ -1,0 +1,38 @@
+import numpy as np
+import pytest
+
+from forerun import LLM, ModelError
+from tests.edited_models import edited
+
+
+@pytest.mark.parametrize(
+    ("keys", "tensors", "cause"),
+    [
+        ({"general.architecture": "mamba9"}, {}, "unknown architecture 'mamba9'; known: .*llama"),
+        ({"llama.block_count": 2**31 - 1}, {}, "llama.block_count is 2147483647"),
+        ({"llama.block_count": 2**24}, {}, "tensor blk.2.attn_norm.weight is missing"),
+        ({"llama.attention.head_count": 0}, {}, "head_count is 0"),
+        ({"llama.attention.head_count_kv": 3}, {}, "cannot share 3 key heads"),
+        ({"llama.embedding_length": None}, {}, "llama.embedding_length is missing"),
+        ({"llama.rope.dimension_count": 64}, {}, "rope cannot turn 64"),
+        ({"llama.rope.scaling.type": "spiral"}, {}, "unknown rope scaling 'spiral'"),
+        ({}, {"blk.1.ffn_up.weight": None}, "tensor blk.1.ffn_up.weight is missing"),
+        ({}, {"blk.0.attn_k.weight": np.ones((5, 64))}, r"attn_k.weight has shape \(5, 64\)"),
+        ({}, dict.fromkeys(["token_embd.weight", "output.weight"], np.ones((9, 64))), "vocabulary has 320 tokens"),
+    ],
+)
+def test_a_damaged_model_is_refused_by_cause(tiny, tmp_path, keys, tensors, cause):
+    with pytest.raises(ModelError, match=cause):
+        LLM(edited(tiny(), tmp_path / "m.gguf", keys, tensors))
+
+
+def test_bundled_vision_tensors_are_skipped_with_a_word(tiny, tmp_path, caplog):
+    llm = LLM(edited(tiny(), tmp_path / "m.gguf", tensors={"v.blk.0.attn_q.weight": np.ones((4, 4))}))
+    assert "v.blk.0.attn_q.weight" in caplog.text
+    assert np.array_equal(llm.logits([5, 6]), LLM(tiny()).logits([5, 6]))
+
+
+def test_weights_that_are_not_finite_give_an_error_and_no_text(tiny, tmp_path):
+    llm = LLM(edited(tiny(), tmp_path / "m.gguf", tensors={"blk.0.ffn_norm.weight": np.full(64, np.nan)}))
+    with pytest.raises(ModelError, match="NaN"):
+        llm.generate("Hello")
