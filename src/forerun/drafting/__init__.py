@@ -1,0 +1,1 @@
+"""Guessing the next tokens, and deciding how many guesses are worth checking."""

@@ -1,0 +1,1 @@
+from forerun.drafting.ngram_cache import NgramDrafts as AutoDrafts

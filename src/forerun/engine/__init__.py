@@ -1,0 +1,1 @@
+"""The generation loop, and the bookkeeping of sequences and KV pages beneath it."""

@@ -1,0 +1,145 @@
+"""Who owns which KV page. The bytes are the backend's.
+
+A page is held by sequences, by the prefix index, or by both. A page with several holders is never written: a sequence
+that is about to write to one gets a copy.
+"""
+
+from collections import Counter
+from collections.abc import Callable, Iterable, Mapping
+from itertools import chain
+
+from forerun.engine.prefixes import ROOT, PrefixIndex
+from forerun.engine.sequence import Sequence
+from forerun.errors import CacheFullError, InputError
+from forerun.graph.backend import PAGE_TOKENS, pages_for
+from forerun.graph.batch import EMBEDDED
+
+
+class Cache:
+    def __init__(self, page_count: int, copy_page: Callable[[int, int], None]) -> None:
+        self._page_count, self._copy_page = page_count, copy_page
+        self._users: Counter[int] = Counter()  # how many sequences hold a page
+        self._index = PrefixIndex()
+        self._free = list(reversed(range(page_count)))  # a stack, so that memory already touched is used first
+        self._sequences: set[Sequence] = set()
+
+    def __contains__(self, sequence: Sequence) -> bool:
+        return sequence in self._sequences
+
+    def start(self, prefix: list[int] | None = None) -> Sequence:
+        """A new sequence, with as much of `prefix` committed as the index knows."""
+        pages, length = self._index.match(prefix or [])
+        return self._share((prefix or [])[:length], pages, length // PAGE_TOKENS)
+
+    def fork(self, sequence: Sequence) -> Sequence:
+        """A new sequence with the same committed tokens. No bytes are copied until one of the two grows."""
+        return self._share(sequence.tokens[:], sequence.pages[: pages_for(len(sequence))], sequence.published)
+
+    def reserve(self, ends: Mapping[Sequence, int]) -> None:
+        """Lets each sequence write from its committed length up to its end, or raises and changes none of them."""
+        while self._pages_needed(ends) > len(self._free):
+            if not self._evict(ends):
+                size = self._page_count * PAGE_TOKENS
+                raise CacheFullError(f"the KV cache of {size} tokens is full: release a sequence or raise its cap")
+        for sequence, end in ends.items():
+            if (shared := self._page_to_copy(sequence)) is not None:
+                own = sequence.pages[len(sequence) // PAGE_TOKENS] = self._allocate()
+                self._copy_page(shared, own)
+                self._drop([shared])
+            sequence.pages += [self._allocate() for _ in range(len(sequence.pages), pages_for(end))]
+
+    def commit(self, sequence: Sequence, count: int) -> None:
+        """Keeps the first `count` pending tokens and forgets the others."""
+        if not 0 <= count <= len(sequence.pending):
+            raise InputError(f"cannot commit {count} tokens: {len(sequence.pending)} are decoded and not committed")
+        sequence.tokens += sequence.pending[:count]
+        sequence.pending = []
+
+    def truncate(self, sequence: Sequence, length: int) -> None:
+        if not 0 <= length <= len(sequence):
+            raise InputError(f"cannot cut a sequence of {len(sequence)} tokens to {length}")
+        self._drop(sequence.pages[pages_for(length) :])
+        del sequence.tokens[length:], sequence.pages[pages_for(length) :]
+        sequence.pending = []
+        sequence.published = min(sequence.published, length // PAGE_TOKENS)
+
+    def publish(self, sequence: Sequence, *, finished: bool = False) -> None:
+        """Offers the sequence's full pages to later ones. With `finished`, its last page too."""
+        while sequence.published < (pages_for(len(sequence)) if finished else len(sequence) // PAGE_TOKENS):
+            at = sequence.published
+            tokens = tuple(sequence.tokens[at * PAGE_TOKENS : (at + 1) * PAGE_TOKENS])
+            if EMBEDDED in tokens:
+                break
+            parent, own = sequence.pages[at - 1] if at else ROOT, sequence.pages[at]
+            shared, known = self._index.closest(parent, tokens)
+            if shared == len(tokens):  # equal tokens give equal bits, so one copy will do
+                sequence.pages[at] = known
+                self._users[known] += 1
+                self._drop([own])
+            else:
+                if shared and shared == self._index.length(
+                    known
+                ):  # the end of an earlier turn, which this page extends
+                    self._forget(known)
+                self._index.add(parent, tokens, own)
+            sequence.published += 1
+
+    def release(self, sequence: Sequence) -> None:
+        """Ends a sequence. What it has published stays until its room is needed."""
+        self._index.touch(sequence.pages)
+        self.truncate(sequence, 0)
+        self._sequences.discard(sequence)
+
+    def audit(self) -> int:
+        """Checks that every page is accounted for, and returns how many are held by sequences."""
+        held = Counter(page for sequence in self._sequences for page in sequence.pages)
+        unused = [page for page in range(self._page_count) if page not in held and page not in self._index]
+        if held != self._users or sorted(self._free) != unused:
+            raise AssertionError("the cache has lost count of its pages")
+        return len(held)
+
+    def _share(self, tokens: list[int], pages: list[int], published: int) -> Sequence:
+        sequence = Sequence()
+        sequence.tokens, sequence.pages, sequence.published = tokens, pages, published
+        self._users.update(pages)
+        self._sequences.add(sequence)
+        return sequence
+
+    def _page_to_copy(self, sequence: Sequence) -> int | None:
+        at, used = divmod(len(sequence), PAGE_TOKENS)
+        if used and (self._users[page := sequence.pages[at]] > 1 or page in self._index):
+            return page
+        return None
+
+    def _pages_needed(self, ends: Mapping[Sequence, int]) -> int:
+        writers = Counter(page for page in map(self._page_to_copy, ends) if page is not None)
+        # When all of a page's holders write, the last one keeps it.
+        copies = sum(n - (n == self._users[page] and page not in self._index) for page, n in writers.items())
+        return copies + sum(max(pages_for(end) - len(sequence.pages), 0) for sequence, end in ends.items())
+
+    def _evict(self, writers: Iterable[Sequence]) -> bool:
+        """Forgets the least recently used page. Failing that, one that only forces a writer to make a copy."""
+        copied = {page for page in map(self._page_to_copy, writers) if page is not None and self._users[page] == 1}
+        unused = (page for page in self._index.leaves() if page not in self._users)
+        victim = next(chain(unused, (page for page in self._index.leaves() if page in copied)), None)
+        if victim is not None:
+            self._forget(victim)
+        return victim is not None
+
+    def _forget(self, leaf: int) -> None:
+        self._index.remove(leaf)
+        if leaf not in self._users:
+            self._free.append(leaf)
+
+    def _allocate(self) -> int:
+        page = self._free.pop()
+        self._users[page] = 1
+        return page
+
+    def _drop(self, pages: list[int]) -> None:
+        for page in reversed(pages):
+            self._users[page] -= 1
+            if not self._users[page]:
+                del self._users[page]
+                if page not in self._index:
+                    self._free.append(page)

@@ -1,0 +1,88 @@
+"""The low-level interface, for people who write their own loop."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Self
+
+from forerun.engine.engine import Engine
+from forerun.engine.sequence import Sequence
+from forerun.errors import InputError
+from forerun.graph.batch import Batch
+from forerun.graph.ops import Floats
+
+
+class Context:
+    """Sequences in the model's KV pool. Closing the context releases them all."""
+
+    def __init__(self, engine: Engine) -> None:
+        self._engine: Engine | None = engine
+        self._sequences: set[Sequence] = set()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def sequence(self) -> Sequence:
+        """A new, empty sequence. `len` gives its committed length."""
+        with self._turn() as engine:
+            return self._own(engine.runner.cache.start())
+
+    def batch(self, capacity: int | None = None) -> Batch:
+        """An empty batch, by default with room for a whole context."""
+        with self._turn() as engine:
+            limits = engine.runner.limits
+        if capacity is not None and not (isinstance(capacity, int) and capacity > 0):
+            raise InputError(f"a batch's capacity must be a positive whole number, not {capacity!r}")
+        return Batch(limits, capacity or max(limits.n_ctx, 2048))
+
+    def decode(self, batch: Batch) -> dict[Sequence, Floats]:
+        """Evaluates a batch, and returns the logits that each sequence asked for. Nothing is kept until `commit`."""
+        with self._turn(*(span.sequence for span in batch)) as engine:
+            engine.sweep()
+            return engine.runner.decode(batch)
+
+    def commit(self, sequence: Sequence, count: int) -> None:
+        """Keeps the first `count` tokens of the sequence's last decode, and drops the others."""
+        with self._turn(sequence) as engine:
+            engine.runner.cache.commit(sequence, _whole(count))
+
+    def fork(self, sequence: Sequence) -> Sequence:
+        """A new sequence that shares this one's committed tokens."""
+        with self._turn(sequence) as engine:
+            return self._own(engine.runner.cache.fork(sequence))
+
+    def truncate(self, sequence: Sequence, length: int) -> None:
+        """Keeps the first `length` committed tokens."""
+        with self._turn(sequence) as engine:
+            engine.runner.cache.truncate(sequence, _whole(length))
+
+    def release(self, sequence: Sequence) -> None:
+        with self._turn(sequence) as engine:
+            engine.runner.cache.release(sequence)
+            self._sequences.remove(sequence)
+
+    def close(self) -> None:
+        for sequence in list(self._sequences):
+            self.release(sequence)
+        self._engine = None
+
+    def _own(self, sequence: Sequence) -> Sequence:
+        self._sequences.add(sequence)
+        return sequence
+
+    @contextmanager
+    def _turn(self, *sequences: object) -> Iterator[Engine]:
+        if not self._engine:
+            raise InputError("the context is closed")
+        with self._engine.turns.alone():
+            if not all(isinstance(sequence, Sequence) and sequence in self._sequences for sequence in sequences):
+                raise InputError("the sequence was released, or belongs to another context")
+            yield self._engine
+
+
+def _whole(number: int) -> int:
+    if not hasattr(number, "__index__"):
+        raise InputError(f"expected a whole number of tokens, not {number!r}")
+    return int(number)

@@ -1,0 +1,17 @@
+"""A list of tokens whose keys and values are in the cache."""
+
+
+class Sequence:
+    """Made and changed by a `Cache`. Its length is the number of committed tokens."""
+
+    def __init__(self) -> None:
+        self.tokens: list[int] = []
+        self.pending: list[int] = []  # evaluated by the last step, and not yet committed
+        self.pages: list[int] = []  # enough for both lists, and perhaps reserved further ahead
+        self.published = 0  # how many of the first pages are in the prefix index
+
+    def __len__(self) -> int:
+        return len(self.tokens)
+
+    def __bool__(self) -> bool:
+        return True

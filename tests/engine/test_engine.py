@@ -1,0 +1,105 @@
+"""A request gives the same tokens alone, in a crowd, from a warm cache, and after preemption."""
+
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+
+from forerun import LLM
+from forerun.backends.cpu import CpuBackend
+from forerun.sampling import Sampler
+
+SHARED = np.random.default_rng(0).integers(3, 320, size=150).tolist()
+PROMPTS = [SHARED, [*SHARED[:140], 9, 9], SHARED[:64], [7], [*SHARED[:65], 4], SHARED[::-1]]
+OPTIONS = {"max_tokens": 70, "seed": 3, "ignore_eos": True}
+
+
+@pytest.fixture(scope="module")
+def model(tiny):
+    return tiny(num_hidden_layers=32)  # a page is 256 KiB
+
+
+@pytest.fixture(scope="module")
+def alone(model):
+    return [LLM(model, draft="off").generate(prompt, **OPTIONS).tokens for prompt in PROMPTS]
+
+
+@pytest.fixture
+def steps(monkeypatch):
+    """The rows of each span of each step."""
+    seen, run = [], CpuBackend.run
+    monkeypatch.setattr(CpuBackend, "run", lambda self, b: seen.append([len(s.tokens) for s in b]) or run(self, b))
+    return seen
+
+
+def held_pages(llm):
+    engine = llm._runtime.engine
+    engine.sweep()
+    return engine.runner.cache.audit()
+
+
+@pytest.mark.parametrize("draft", ["off", "auto", "ngram-cache"])
+@pytest.mark.parametrize("options", [{}, {"n_ubatch": 5}, {"cache_ram": 1}, {"cache_ram": 2, "n_ubatch": 33}], ids=str)
+def test_a_batch_gives_what_each_prompt_gives_alone(model, alone, draft, options):
+    llm = LLM(model, draft=draft, **options)
+    for _ in "cold", "warm":
+        assert [out.tokens for out in llm.generate(PROMPTS, **OPTIONS)] == alone
+    assert held_pages(llm) == 0
+
+
+def test_threads_share_steps(model, alone, steps):
+    llm = LLM(model)
+    with ThreadPoolExecutor(len(PROMPTS)) as pool:
+        assert list(pool.map(lambda prompt: llm.generate(prompt, **OPTIONS).tokens, PROMPTS)) == alone
+    assert max(map(len, steps)) > 1
+
+
+def test_prefixes_are_reused_to_the_token_with_the_same_bits(model, monkeypatch):
+    rows, sample = [], Sampler.sample
+    monkeypatch.setattr(Sampler, "sample", lambda self, logits: rows.append(logits.copy()) or sample(self, logits))
+    llm = LLM(model)
+    for prompt, reused in zip([*PROMPTS[:5], SHARED], [0, 140, 63, 0, 65, 149], strict=True):
+        timings = llm.generate(prompt, max_tokens=1).timings
+        assert (timings.cache_n, timings.prompt_n) == (reused, len(prompt) - reused)
+        assert rows[-1].tobytes() == llm.logits(prompt)[-1].tobytes()
+
+
+def test_prompts_that_arrive_together_compute_their_shared_pages_once(model):
+    outs = LLM(model).generate([[*SHARED, token] for token in range(5, 9)], max_tokens=1)
+    assert [out.timings.cache_n >= 128 for out in outs] == [False, True, True, True]
+
+
+def test_a_long_prompt_does_not_stall_a_stream(model, steps):
+    llm = LLM(model, draft="off")
+    stream = llm.stream([7], max_tokens=100, ignore_eos=True)
+    next(stream)
+    steps.clear()
+    llm.generate(SHARED * 3, max_tokens=1)
+    assert len(steps) > 3
+    assert all(len(spans) == 2 for spans in steps)
+
+
+def test_closing_a_stream_stops_its_work_and_keeps_its_prefix(model, steps):
+    llm = LLM(model, draft="off")
+    stream = llm.stream(SHARED, ignore_eos=True)
+    next(stream)
+    stream.close()
+    steps.clear()
+    assert llm.generate(SHARED, max_tokens=1).timings.cache_n == 149
+    assert steps == [[1]]
+    assert held_pages(llm) == 0
+
+
+def test_an_interrupted_step_harms_no_later_request(model, alone, monkeypatch):
+    llm, run = LLM(model), CpuBackend.run
+
+    def interrupted(self, batch):
+        run(self, batch)
+        raise KeyboardInterrupt
+
+    with monkeypatch.context() as patch:
+        patch.setattr(CpuBackend, "run", interrupted)
+        with pytest.raises(KeyboardInterrupt):
+            llm.generate(PROMPTS, **OPTIONS)
+    assert [out.tokens for out in llm.generate(PROMPTS, **OPTIONS)] == alone
+    assert held_pages(llm) == 0
