@@ -1,1 +1,29 @@
-"""forerun: a fast, deterministic engine for GGUF language models."""
+"""A fast, deterministic CPU engine for GGUF language models. The names listed here are the whole public API."""
+
+import importlib
+from typing import TYPE_CHECKING
+
+from forerun.errors import CacheFullError, ContextOverflowError, ForerunError, InputError, ModelError
+
+if TYPE_CHECKING:
+    from forerun.drafting.protocols import Drafter
+    from forerun.engine.request import Completion
+    from forerun.llm import LLM
+
+__all__ = [
+    "LLM",
+    "CacheFullError",
+    "Completion",
+    "ContextOverflowError",
+    "Drafter",
+    "ForerunError",
+    "InputError",
+    "ModelError",
+]
+
+
+def __getattr__(name: str) -> object:
+    """Imports the engine on first use, so that commands which do not need it start at once."""
+    if name not in __all__:
+        raise AttributeError(f"module 'forerun' has no attribute {name!r}")
+    return getattr(importlib.import_module("forerun.llm"), name)

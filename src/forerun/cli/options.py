@@ -2,10 +2,12 @@
 
 import argparse
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from forerun.llm import LLM
+    from forerun.graph.backend import BackendOptions
+
+_CONTEXT_STEP = 256
 
 
 def at_least(lowest: int) -> Callable[[str], int]:
@@ -14,9 +16,16 @@ def at_least(lowest: int) -> Callable[[str], int]:
     def integer(text: str) -> int:
         if int(text) < lowest:
             raise argparse.ArgumentTypeError(f"must be at least {lowest}, not {text}")
+        if int(text) >= 2**31:
+            raise argparse.ArgumentTypeError(f"{text} is too large")
         return int(text)
 
     return integer
+
+
+def rounded_context(size: int) -> int:
+    """What llama.cpp makes of `-c`."""
+    return -(-size // _CONTEXT_STEP) * _CONTEXT_STEP
 
 
 def add_model_option(parser: argparse.ArgumentParser, *, required: bool = True) -> None:
@@ -27,12 +36,13 @@ def add_model_option(parser: argparse.ArgumentParser, *, required: bool = True) 
     )
 
 
-def add_engine_options(parser: argparse.ArgumentParser) -> None:
-    """The model, and the options of `load` other than the context size."""
+def add_backend_options(parser: argparse.ArgumentParser) -> None:
+    """The model, and what `backend_options` reads."""
     add_model_option(parser)
-    add = parser.add_argument
+    add = parser.add_argument_group("engine").add_argument
     add("-t", "--threads", type=at_least(-1), default=-1, metavar="N", help="default: the cores that we may use")
     add("-ub", "--ubatch-size", type=at_least(1), default=512, metavar="N", help="most tokens in a step (512)")
+    add("-b", "--batch-size", type=at_least(1), default=2048, metavar="N", help="a further cap on -ub (2048)")
     for flag, part in ("k", "keys"), ("v", "values"):
         spellings = f"-ct{flag}", f"--cache-type-{flag}"
         add(*spellings, type=str.lower, choices=("f32", "f16", "q8_0"), default="f16", help=f"cached {part} (f16)")
@@ -44,17 +54,15 @@ def add_engine_options(parser: argparse.ArgumentParser) -> None:
     )
 
 
-def load(args: argparse.Namespace, **options: Any) -> "LLM":
-    """The model that `add_engine_options` describes."""
-    from forerun.llm import LLM
+def backend_options(args: argparse.Namespace, n_ctx: int) -> "BackendOptions":
+    from forerun.graph.backend import BackendOptions
 
-    return LLM(
-        args.model,
+    return BackendOptions(
+        n_ctx=n_ctx,
+        step_rows=min(args.ubatch_size, args.batch_size),
         threads=args.threads if args.threads > 0 else None,
-        n_ubatch=args.ubatch_size,
-        cache_type_k=args.cache_type_k,
-        cache_type_v=args.cache_type_v,
-        cache_ram=args.cache_ram,
+        key_type=args.cache_type_k,
+        value_type=args.cache_type_v,
+        cache_bytes=args.cache_ram and args.cache_ram << 20,
         repack=args.repack,
-        **options,
     )

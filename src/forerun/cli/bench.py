@@ -1,0 +1,179 @@
+"""`forerun bench`: llama-bench's tests, the cost of checking drafts, and how near each is to the machine's limits."""
+
+import argparse
+import hashlib
+import json
+import logging
+import math
+import statistics
+import time
+from collections import Counter
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from forerun.cli.options import add_backend_options, at_least, backend_options
+from forerun.drafting.options import DraftOptions
+from forerun.engine.context import Context
+from forerun.engine.sequence import Sequence
+from forerun.errors import InputError
+from forerun.graph.ops import MatMul
+from forerun.runtime import Runtime
+
+log = logging.getLogger(__name__)
+
+_STEPS_PER_REPETITION = 8
+
+
+@dataclass
+class _Test:
+    kind: str  # "pp": one step of a prompt; "tg": many steps of one row; "rows": one step in which all rows want logits
+    size: int
+    depth: int
+    seconds: list[float] = field(default_factory=list)
+    profile: Counter[str] = field(default_factory=Counter)
+    fingerprint: str = ""
+
+    @property
+    def name(self) -> str:
+        return f"{self.kind}{self.size}" + (f" @ d{self.depth}" if self.depth else "")
+
+
+def _numbers(text: str) -> list[int]:
+    return [at_least(0)(part) for part in text.split(",")]
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    add_backend_options(parser)
+    add = parser.add_argument
+    add("-p", "--n-prompt", type=_numbers, default=[512], metavar="N,...", help="prompt lengths (512)")
+    add("-n", "--n-gen", type=_numbers, default=[128], metavar="N,...", help="tokens to generate (128)")
+    add("--rows", type=_numbers, default=[1, 2, 4, 8, 16], metavar="N,...", help="rows in one step (1,2,4,8,16)")
+    add("-d", "--n-depth", type=_numbers, default=[0], metavar="N,...", help="tokens already in the context (0)")
+    add("-r", "--repetitions", type=at_least(1), default=5, metavar="N", help="of each test (5)")
+    add("--profile", action="store_true", help="also show each operation's share of the time")
+    add("-o", "--output", choices=("md", "json"), default="md", help="the format (md)")
+    add("--json", action="store_const", const="json", dest="output", help="the same as -o json")
+
+
+def run(args: argparse.Namespace) -> None:
+    sizes = {"pp": args.n_prompt, "tg": args.n_gen, "rows": args.rows}
+    tests = [_Test(kind, n, depth) for depth in dict.fromkeys(args.n_depth) for kind in sizes for n in sizes[kind] if n]
+    if not tests:
+        raise InputError("there is nothing to measure: -p, -n and --rows are all 0")
+    n_ctx = max(test.depth + test.size for test in tests)
+    runtime = Runtime(args.model, backend_options(args, n_ctx), DraftOptions("off"))
+    limits = runtime.backend.executor.measure_limits()
+    for depth in dict.fromkeys(args.n_depth):
+        _measure(runtime, [test for test in tests if test.depth == depth], args.repetitions)
+    records = [_record(runtime, test, *limits) for test in tests]
+    if args.output == "json":
+        print(json.dumps(records, indent=2))
+    else:
+        _print_tables(records, args.profile)
+
+
+def _measure(runtime: Runtime, tests: list[_Test], repetitions: int) -> None:
+    """The tests take turns, so that a noisy moment does not fall on one alone. The first round only warms up."""
+    tokens = np.random.default_rng(0).integers(runtime.limits.vocab_size, size=runtime.n_ctx).tolist()
+    with Context(runtime.engine) as context:
+        sequence, batch = context.sequence(), context.batch()
+
+        def step(sequence: Sequence, count: int, outputs: int) -> np.ndarray:
+            batch.clear()
+            batch.add(sequence, tokens[len(sequence) : len(sequence) + count], outputs)
+            logits = context.decode(batch)[sequence]
+            context.commit(sequence, count)
+            return logits
+
+        if depth := tests[0].depth:
+            step(sequence, depth, 0)
+        steps = [test for test in tests if test.kind == "rows"] * _STEPS_PER_REPETITION
+        for repetition in range(repetitions + 1):
+            for test in [test for test in tests if test.kind != "rows"] + steps:
+                runtime.backend.executor.take_profile()
+                started = time.perf_counter()
+                if test.kind == "tg":
+                    for _ in range(test.size if repetition else 1):
+                        logits = step(sequence, 1, 1)
+                else:
+                    logits = step(sequence, test.size, test.size if test.kind == "rows" else 1)
+                seconds = time.perf_counter() - started
+                context.truncate(sequence, depth)
+                if repetition:
+                    native = runtime.backend.executor.take_profile()
+                    test.seconds.append(seconds)
+                    test.profile.update(native | {"python": seconds - sum(native.values())})
+                    test.fingerprint = hashlib.sha256(logits[-1]).hexdigest()[:8]
+
+
+def _record(runtime: Runtime, test: _Test, read_rate: float, multiply_rate: float) -> dict[str, Any]:
+    *layers, head = [op.weight for op in runtime.program.ops if isinstance(op, MatMul)]
+    steps, outputs = (test.size if test.kind == "tg" else 1), (1 if test.kind == "pp" else test.size)
+    cached_tokens = test.depth + (test.size / 2 if test.kind == "tg" else 0)
+    step_bytes = sum(weight.data.size for weight in (*layers, head)) + cached_tokens * runtime.backend.token_bytes
+    multiplies = test.size * sum(math.prod(weight.shape) for weight in layers) + outputs * math.prod(head.shape)
+    seconds, rates = statistics.median(test.seconds), [test.size / seconds for seconds in test.seconds]
+    return {
+        "model_filename": str(runtime.file.path),
+        "model_type": runtime.file.path.stem,
+        "model_size": sum(tensor.data.size for tensor in runtime.file.tensors.values()),
+        "model_n_params": sum(math.prod(tensor.shape) for tensor in runtime.file.tensors.values()),
+        "backends": f"CPU {runtime.backend.kernel_set}",
+        "n_threads": runtime.backend.threads,
+        "test": test.name,
+        "n_prompt": test.size * (test.kind == "pp"),
+        "n_gen": test.size * (test.kind == "tg"),
+        "n_rows": test.size * (test.kind == "rows"),
+        "n_depth": test.depth,
+        "avg_ts": statistics.mean(rates),
+        "stddev_ts": statistics.stdev(rates) if len(rates) > 1 else 0.0,
+        "samples_ts": rates,
+        "step_ms": 1e3 * seconds / steps,
+        "read_limit": read_rate,
+        "read_share": steps * step_bytes / seconds / read_rate,
+        "multiply_limit": multiply_rate,
+        "multiply_share": multiplies / seconds / multiply_rate,
+        "fingerprint": test.fingerprint,
+        "profile": {name: part / sum(test.seconds) for name, part in test.profile.most_common()},
+    }
+
+
+def _print_tables(records: list[dict[str, Any]], profile: bool) -> None:
+    limits = records[0]["read_limit"] / 1e9, records[0]["multiply_limit"] / 1e9
+    log.info("limits: reads of %.1f GB/s, %.0f G 8-bit multiply-adds a second", *limits)
+    single = {record["n_depth"]: record["step_ms"] for record in records if record["n_rows"] == 1}
+    rows = [
+        {
+            "model": record["model_type"],
+            "size": f"{record['model_size'] / 2**20:.2f} MiB",
+            "params": f"{record['model_n_params'] / 1e6:.2f} M",
+            "backend": record["backends"],
+            "threads": str(record["n_threads"]),
+            "test": record["test"],
+            "t/s": f"{record['avg_ts']:.2f} ± {record['stddev_ts']:.2f}",
+            "ms/step": f"{record['step_ms']:.2f}",
+            "in single steps": f"{record['step_ms'] / one:.2f}" if (one := single.get(record["n_depth"])) else "",
+            "of read limit": f"{record['read_share']:.0%}",
+            "of int8 peak": f"{record['multiply_share']:.0%}",
+            "logits": record["fingerprint"],
+        }
+        for record in records
+    ]
+    _print_table(rows)
+    if profile:
+        print()
+        _print_table(
+            [
+                {"operation": name} | {record["test"]: f"{record['profile'][name]:.1%}" for record in records}
+                for name in records[0]["profile"]
+            ]
+        )
+
+
+def _print_table(rows: list[dict[str, str]]) -> None:
+    widths = {name: max(len(name), *(len(row[name]) for row in rows)) for name in rows[0]}
+    rule = {name: "-" * (width - 1) + ":" for name, width in widths.items()}
+    for row in {name: name for name in widths}, rule, *rows:
+        print("|", " | ".join(row[name].rjust(width) for name, width in widths.items()), "|")

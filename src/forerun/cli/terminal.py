@@ -1,0 +1,43 @@
+"""What `run` shows: the text on stdout, and llama.cpp's timing report."""
+
+import os
+import sys
+from collections.abc import Sequence
+from typing import Literal
+
+from forerun.engine.request import Timings
+
+_COLOURS = {"prompt": "\x1b[33m", "drafted": "\x1b[34m"}
+
+
+class Terminal:
+    def __init__(self, colour: str) -> None:
+        self._coloured = colour == "on" or (colour == "auto" and sys.stdout.isatty() and not os.environ.get("NO_COLOR"))
+
+    def write(self, text: str, kind: Literal["prompt", "output", "drafted"] = "output") -> None:
+        if text and self._coloured and kind in _COLOURS:
+            text = f"{_COLOURS[kind]}{text}\x1b[0m"
+        sys.stdout.buffer.write(text.encode())
+        sys.stdout.buffer.flush()
+
+
+def timing_report(load_seconds: float, turns: Sequence[Timings]) -> str:
+    def line(name: str, ms: float, count: int, unit: str) -> str:
+        rates = f"{ms / max(count, 1):8.2f} ms per token, {1e3 * count / ms if ms else 0:8.2f} tokens per second"
+        return f"{name:>16} = {ms:10.2f} ms / {count:5d} {unit:6} ({rates})"
+
+    prompt_ms, prompt_n = sum(turn.prompt_ms for turn in turns), sum(turn.prompt_n for turn in turns)
+    # A reply's first token comes out of its prompt's step.
+    eval_ms, eval_n = sum(turn.predicted_ms for turn in turns), sum(max(turn.predicted_n - 1, 0) for turn in turns)
+    lines = [
+        f"{'load time':>16} = {1e3 * load_seconds:10.2f} ms",
+        line("prompt eval time", prompt_ms, prompt_n, "tokens"),
+        line("eval time", eval_ms, eval_n, "runs"),
+        f"{'total time':>16} = {prompt_ms + eval_ms:10.2f} ms / {prompt_n + eval_n:5d} tokens",
+    ]
+    if drafted := sum(turn.draft_n for turn in turns):
+        accepted = sum(turn.draft_n_accepted for turn in turns)
+        lines.append(
+            f"{'draft acceptance':>16} = {accepted / drafted:10.5f} ({accepted} accepted / {drafted} generated)"
+        )
+    return "\n".join(lines)
