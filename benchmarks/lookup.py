@@ -6,15 +6,12 @@ Each side indexes the corpus and replays the text with its own index. Run it on 
 """
 
 import argparse
-import os
 import re
 import statistics
-import subprocess
-import sys
 import tempfile
-import time
-from dataclasses import dataclass
 from pathlib import Path
+
+from processes import FORERUN, run
 
 REPLAY = ["-c", "4096", "--spec-draft-n-max", "8"]
 REPORTED = {
@@ -25,28 +22,9 @@ REPORTED = {
 }
 
 
-@dataclass
-class Run:
-    seconds: float
-    peak_bytes: int
-    output: str
-
-
-def run(*command: str | Path) -> Run:
-    print("running", *command, file=sys.stderr)
-    start = time.perf_counter()
-    process = subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, errors="replace")
-    with process:
-        output = process.stdout.read()
-        _, status, usage = os.wait4(process.pid, 0)  # unlike Popen.wait, it gives this one child's peak memory
-    if status:
-        sys.exit(f"{command[0]} failed:\n{output}")
-    return Run(time.perf_counter() - start, usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024), output)
-
-
 def replay(command: list[str | Path], repeats: int) -> dict[str, float]:
     """The median of each reported figure."""
-    outputs = [run(*command, *REPLAY).output for _ in range(repeats)]
+    outputs = [run(*command, *REPLAY).stderr for _ in range(repeats)]
     figures = {
         name: statistics.median(float(re.search(pattern, output)[1]) for output in outputs)
         for name, pattern in REPORTED.items()
@@ -72,7 +50,7 @@ def main() -> None:
     parser.add_argument("--repeats", type=int, default=3, help="of forerun's replays, which are short (default 3)")
     args = parser.parse_args()
 
-    forerun = [sys.executable, "-m", "forerun", "lookup"]
+    forerun = [*FORERUN, "lookup"]
     our_stats = [*forerun, "stats", "-m", args.model, "-f", args.text]
     their_stats = [args.llama_cpp / "llama-lookup-stats", "-m", args.model, "-f", args.text]
     create = ["-m", args.model, "-f", args.corpus, "-lcs"]

@@ -33,7 +33,8 @@ struct Random {
 enum class Weights { kTame, kAnyBytes };
 
 // Random blocks. Tame ones are those whose values turn out moderate; the others have NaN and infinite scales too.
-std::vector<uint8_t> random_matrix(const WeightKernels& type, int outputs, int inputs, Weights weights, Random& random) {
+std::vector<uint8_t> random_matrix(const WeightKernels& type, int outputs, int inputs, Weights weights,
+                                   Random& random) {
     std::vector<uint8_t> blocks, block(type.block_bytes), panel(type.block_bytes * kPanel), matrix;
     Floats values(type.block);
     constexpr size_t kDistinct = 61;
@@ -97,7 +98,8 @@ Floats logits(const Model& model, const Path& path) {
     e.append_attention(query, key, value, kHeadSize, 0.2f, model.cache, model.cache, mixed);
     Buffer& out = e.buffer(e.select_outputs({x, mixed}, kVocab));
     e.append("", matmul(e.buffer(mixed), {}, {{matrix(floats, width, kQueries), sum, {}, &e.buffer(x)}}));
-    e.append("", matmul(*sum, norm, {{matrix(tested, kHidden, width), hidden, {}, nullptr, matrix(tested, kHidden, width)}}));
+    e.append("", matmul(*sum, norm,
+                        {{matrix(tested, kHidden, width), hidden, {}, nullptr, matrix(tested, kHidden, width)}}));
     e.append("", rms_norm(*hidden, {random.floats(kHidden / 3), 1e-5f}, *normed));
     e.append("", add(*hidden, *normed, *both));
     e.append("", swiglu(*both, *normed, *hidden));
@@ -143,7 +145,8 @@ int main() {
             for (const auto& [threads, chunk] : {std::pair{2, 1}, {3, 7}, {1, 16}, {5, 290}}) {
                 const Path path{set->name, threads, chunk, threads != 3};
                 const Floats got = logits(model, path);
-                check(!std::memcmp(got.data(), expected.data(), got.size() * sizeof(float)), "bits differ", model, path);
+                check(!std::memcmp(got.data(), expected.data(), got.size() * sizeof(float)), "bits differ", model,
+                      path);
             }
         }
         model.weights = Weights::kAnyBytes;

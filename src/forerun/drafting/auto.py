@@ -1,1 +1,50 @@
-from forerun.drafting.ngram_cache import NgramDrafts as AutoDrafts
+"""The default drafter: at each position, the candidate that all the clues together make likeliest."""
+
+from collections.abc import Iterator
+
+from forerun.drafting.chances import Chances, Clues
+from forerun.drafting.clues import Witness
+from forerun.drafting.protocols import DraftSession
+from forerun.drafting.recycling import Recycler, likeliest
+from forerun.drafting.tiers import Tiers
+from forerun.graph.ops import Floats
+
+_MOST_CERTAIN = 0.999  # a chance of 1 would overrule the policy
+
+
+class AutoDrafts:
+    """Requests share the recycled rows and the calibration, like the dynamic tier."""
+
+    def __init__(self, tiers: Tiers) -> None:
+        self.tiers, self.recycler, self.chances = tiers, Recycler(), Chances()
+
+    def begin(self) -> DraftSession:
+        return _Session(self)
+
+
+class _Session:
+    def __init__(self, source: AutoDrafts) -> None:
+        self._chances, self._history = source.chances, source.tiers.begin([])
+        self._witness = Witness(self._history, source.recycler)
+        self._guesses: list[tuple[Clues, dict[int, float]]] = []
+
+    def propose(self, tokens: list[int], limit: int) -> Iterator[tuple[int, float]]:
+        text, draft = self._witness.text, list[int]()
+        matches, last = text.matches, tokens[-1]
+        self._guesses = []
+        while len(draft) < limit and (clues := self._witness.clues(draft, matches)):
+            chances = self._chances.of(clues)
+            self._guesses.append((clues, chances))
+            token = max(chances, key=chances.__getitem__)
+            yield token, min(chances[token], _MOST_CERTAIN)
+            draft.append(token)
+            matches, last = text.advance(matches, last, token), token
+
+    def observe(self, tokens: list[int], draft: list[int], accepted: int, logits: Floats) -> None:
+        for (clues, chances), truth in zip(self._guesses, tokens[-accepted - 1 :], strict=False):
+            self._chances.learn(clues, chances, truth)
+        self._guesses = []
+        self._witness.observe(tokens, draft, accepted, [likeliest(row) for row in logits])
+
+    def finish(self, tokens: list[int]) -> None:
+        self._history.finish()

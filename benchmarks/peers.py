@@ -1,0 +1,137 @@
+"""Runs forerun beside native builds of llama.cpp and ik_llama.cpp, and prints the tables of docs/performance.md.
+
+The engines take turns, with the same file, threads and cache type, and every figure is a median. Use an idle machine.
+"""
+
+import argparse
+import json
+from collections import defaultdict
+from dataclasses import dataclass
+from pathlib import Path
+from statistics import median
+from typing import Any
+
+from processes import FORERUN, run, warm
+
+PROMPT, GENERATED, DEEP = 512, 32, 4096
+ENGINES = "forerun", "llama.cpp", "ik_llama.cpp"
+
+
+@dataclass(frozen=True)
+class Case:
+    model: Path
+    depth: int = 0
+    avx2: bool = False
+
+    def __str__(self) -> str:
+        return self.model.stem + (f", depth {self.depth}" if self.depth else "") + ", AVX2" * self.avx2
+
+
+def bench(engine: str, case: Case, args: argparse.Namespace) -> dict[str, float]:
+    """Tokens a second by test, with each engine's best settings. At depth, only decoding is measured."""
+    common = "-m", case.model, "-t", args.threads, "-r", 1, "-o", "json", "-p", 0 if case.depth else PROMPT
+    if engine == "forerun":
+        isa = {"FORERUN_ISA": "avx2"} if case.avx2 else {}
+        done = run(*FORERUN, "bench", *common, "-n", GENERATED, "-d", case.depth, "--rows", 0, environment=isa)
+    elif engine == "llama.cpp":
+        done = run(args.llama_cpp / "llama-bench", *common, "-n", GENERATED, "-d", case.depth, "-fa", "on,off")
+    else:
+        tests = ("-n", 0, "-gp", f"{case.depth},{GENERATED}") if case.depth else ("-n", GENERATED)
+        libraries = {"LD_LIBRARY_PATH": str(args.ik_avx2)} if case.avx2 else {}
+        done = run(args.ik / "llama-bench", *common, *tests, "-fa", 1, "-rtr", 1, environment=libraries)
+    rates = defaultdict[str, float](float)
+    for record in json.loads(done.stdout[done.stdout.index("[") :]):
+        test = "decoding" if record["n_gen"] else "prefill"
+        rates[test] = max(rates[test], record["avg_ts"])
+    return rates
+
+
+def compare(cases: list[Case], args: argparse.Namespace) -> dict[tuple[Case, str], dict[str, float]]:
+    results: dict[tuple[Case, str], dict[str, float]] = {}
+    print("| Model | Test |", " | ".join(ENGINES), "| Against the faster peer |\n|---|---|--:|--:|--:|--:|")
+    for case in cases:
+        warm(case.model)
+        samples: dict[str, dict[str, list[float]]] = defaultdict(lambda: defaultdict(list))
+        for _ in range(1 if case.depth else args.rounds):
+            for engine in ENGINES[:: 2 if case.avx2 else 1]:
+                for test, rate in bench(engine, case, args).items():
+                    samples[test][engine].append(rate)
+        for test, by_engine in samples.items():
+            rates = results[case, test] = {engine: median(values) for engine, values in by_engine.items()}
+            ours, *theirs = rates.values()
+            cells = (f"{rates[engine]:.1f}" if engine in rates else "" for engine in ENGINES)
+            print(f"| {case} | {test} |", " | ".join(cells), f"| {ours / max(theirs):.2f}x |", flush=True)
+    return results
+
+
+def steps(models: list[Path], args: argparse.Namespace) -> None:
+    print("\n| Model | Depth | 1 row, ms | 2 rows | 4 rows | 8 rows | 16 rows ", end="")
+    print("| 1 row: of read limit | 8 rows: of int8 peak | Prefill: of int8 peak | Python |\n|---|" + "--:|" * 10)
+    for model in models:
+        done = run(*FORERUN, "bench", "-m", model, "-t", args.threads, "-n", 0, "-d", "0,512", "-r", 3, "--json")
+        records = json.loads(done.stdout)
+        for depth in 0, 512:
+            by_rows: dict[int, Any] = {record["n_rows"]: record for record in records if record["n_depth"] == depth}
+            one = by_rows[1]
+            costs = " | ".join(f"{by_rows[rows]['step_ms'] / one['step_ms']:.2f}" for rows in (2, 4, 8, 16))
+            shares = (
+                f"{one['read_share']:.0%} | {by_rows[8]['multiply_share']:.0%} | {by_rows[0]['multiply_share']:.0%}"
+            )
+            python = one["profile"]["python"]
+            print(f"| {model.stem} | {depth} | {one['step_ms']:.1f} | {costs} | {shares} | {python:.1%} |", flush=True)
+    print(f"\nLimits: {one['read_limit'] / 1e9:.0f} GB/s, {one['multiply_limit'] / 1e9:.0f} G multiply-adds a second")
+
+
+def start_up(models: list[Path], args: argparse.Namespace) -> None:
+    print("\n| Model | File, MB | Peak memory, MB | llama.cpp's | First token, s | llama.cpp's |\n|---|" + "--:|" * 5)
+    for model in models:
+        warm(model)
+        common = "-m", model, "-t", args.threads, "-c", 512, "-n", 8, "-p", "Once upon", "--temp", 0, "-no-cnv"
+        commands = [*FORERUN, "run"], [args.llama_cpp / "llama-completion"]
+        rounds = [[run(*command, *common, "--no-display-prompt") for command in commands] for _ in range(args.rounds)]
+        engines = list(zip(*rounds, strict=True))
+        memory = " | ".join(f"{median(done.peak_bytes for done in runs) / 1e6:.0f}" for runs in engines)
+        seconds = " | ".join(f"{median(done.first_output_seconds for done in runs):.2f}" for runs in engines)
+        print(f"| {model.stem} | {model.stat().st_size / 1e6:.0f} | {memory} | {seconds} |", flush=True)
+
+
+def draw(results: dict[tuple[Case, str], dict[str, float]], models: list[Path], path: Path) -> None:
+    from matplotlib.figure import Figure
+
+    figure = Figure(figsize=(9, 3.2), layout="constrained")
+    for axes, test in zip(figure.subplots(1, 2), ("prefill", "decoding"), strict=True):
+        for place, (engine, colour) in enumerate(zip(ENGINES, ("#1f6feb", "#b0b7c0", "#6e7781"), strict=True)):
+            rates = [results[Case(model), test][engine] for model in models]
+            places = [index + 0.27 * (place - 1) for index in range(len(models))]
+            axes.bar_label(axes.bar(places, rates, 0.27, label=engine, color=colour), fmt="%.0f")
+        axes.set_xticks(range(len(models)), [model.stem for model in models])
+        axes.set_title(f"{test.capitalize()}, tokens a second")
+        axes.spines[["top", "right"]].set_visible(False)
+        axes.margins(y=0.1)
+    figure.legend(*axes.get_legend_handles_labels(), loc="outside lower center", ncols=3, frameon=False)
+    figure.savefig(path, dpi=110)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    add = parser.add_argument
+    add("models", type=Path, nargs="+", help="GGUF files; the first is also run at depth")
+    add("--small", type=Path, nargs="*", default=[], help="further files, for prefill and decoding alone")
+    add("--llama-cpp", type=Path, required=True, help="the folder of a native llama-bench and llama-completion")
+    add("--ik", type=Path, required=True, help="the folder of ik_llama.cpp's native llama-bench")
+    add("--ik-avx2", type=Path, help="the folder of the libraries in its AVX2 wheel, to compare with AVX2 forced")
+    add("--threads", type=int, default=2)
+    add("--rounds", type=int, default=3)
+    add("--chart", type=Path, help="the picture to write")
+    args = parser.parse_args()
+
+    cases = [*map(Case, args.models + args.small), Case(args.models[0], DEEP)]
+    results = compare(cases + [Case(model, avx2=True) for model in args.models if args.ik_avx2], args)
+    steps(args.models, args)
+    start_up(args.models, args)
+    if args.chart:
+        draw(results, args.models, args.chart)
+
+
+if __name__ == "__main__":
+    main()

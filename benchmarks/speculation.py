@@ -1,0 +1,126 @@
+"""Measures what `--draft auto` gains over plain decoding, and prints the tables of docs/speculation.md.
+
+Decoding is greedy. Each prompt meets a new drafter, which has learned nothing. Use an idle machine.
+"""
+
+import argparse
+import json
+import socket
+import subprocess
+import sys
+import time
+import urllib.request
+from collections import Counter, defaultdict
+from pathlib import Path
+from statistics import median
+
+from prompts import Prompts, edits, spec_bench
+
+from forerun.drafting.auto import AutoDrafts
+from forerun.drafting.options import DraftOptions
+from forerun.drafting.protocols import DraftSource
+from forerun.drafting.tiers import Tiers
+from forerun.engine.engine import Engine
+from forerun.engine.request import Completion
+from forerun.graph.backend import BackendOptions
+from forerun.runtime import Runtime
+from forerun.sampling import SamplingOptions
+
+EDIT_TOKENS, BENCH_TOKENS = 300, 128
+SERVER_MODES = "none", "ngram-cache", "ngram-simple", "ngram-mod"
+
+
+def load(model: Path, threads: int) -> Runtime:
+    return Runtime(model, BackendOptions(threads=threads, cache_bytes=1 << 30), DraftOptions("off"))
+
+
+def new_drafter(runtime: Runtime) -> AutoDrafts:
+    return AutoDrafts(Tiers(len(runtime.tokenizer), b""))
+
+
+def prompt_ids(runtime: Runtime, text: str) -> list[int]:
+    return runtime.encode([{"role": "user", "content": text}])
+
+
+def generate(runtime: Runtime, text: str, tokens: int, drafts: DraftSource | None) -> Completion:
+    request = runtime.request(prompt_ids(runtime, text), tokens, SamplingOptions(temperature=0))
+    return Engine(runtime.engine.runner, drafts, DraftOptions.longest).complete([request])[0]
+
+
+def measure(runtime: Runtime, prompts: Prompts, tokens: int, rounds: int) -> dict[str, Counter[str]]:
+    """Prints a table, and returns the totals of each category."""
+    totals = defaultdict[str, Counter[str]](Counter)
+    for category, text in prompts:
+        pairs = [[generate(runtime, text, tokens, d) for d in (None, new_drafter(runtime))] for _ in range(rounds)]
+        if any(plain.tokens != drafted.tokens for plain, drafted in pairs):
+            sys.exit(f"drafting changed the output of: {text[:60]}")
+        timings = pairs[0][1].timings
+        totals[category].update(
+            tokens=timings.predicted_n - 1,  # the first comes out of the prompt's step
+            plain=median(plain.timings.predicted_ms for plain, _ in pairs) / 1e3,
+            auto=median(drafted.timings.predicted_ms for _, drafted in pairs) / 1e3,
+            drafted=timings.draft_n,
+            accepted=timings.draft_n_accepted,
+        )
+    totals["all"] = sum(totals.values(), Counter())
+    print("\n| Task | Plain, tokens/s | Drafted, tokens/s | Gain | Tokens a step | Rows a step |\n|---|" + "--:|" * 5)
+    for category, total in totals.items():
+        count, steps = total["tokens"], total["tokens"] - total["accepted"]
+        rates = f"{count / total['plain']:.1f} | {count / total['auto']:.1f} | {total['plain'] / total['auto']:.2f}x"
+        print(f"| {category} | {rates} | {count / steps:.2f} | {1 + total['drafted'] / steps:.1f} |", flush=True)
+    return totals
+
+
+def llama_server_rate(args: argparse.Namespace, mode: str, prompts: list[list[int]]) -> float:
+    """Decoded tokens a second over all the prompts."""
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    options = "-m", args.model, "-t", args.threads, "-c", 2048, "-np", 1, "--port", port, "--spec-type", mode
+    tokens = seconds = 0.0
+    with subprocess.Popen([args.llama_cpp / "llama-server", *map(str, options)], stderr=subprocess.DEVNULL) as server:
+        try:
+            while not is_ready(port):
+                if server.poll() is not None:
+                    sys.exit("llama-server did not start")
+                time.sleep(0.2)
+            for prompt in prompts:
+                body = json.dumps({"prompt": prompt, "n_predict": EDIT_TOKENS, "temperature": 0}).encode()
+                with urllib.request.urlopen(f"http://127.0.0.1:{port}/completion", body) as reply:
+                    timings = json.load(reply)["timings"]
+                tokens, seconds = tokens + timings["predicted_n"] - 1, seconds + timings["predicted_ms"] / 1e3
+        finally:
+            server.terminate()
+    return tokens / seconds
+
+
+def is_ready(port: int) -> bool:
+    try:
+        urllib.request.urlopen(f"http://127.0.0.1:{port}/health").close()
+    except OSError:
+        return False
+    return True
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    add = parser.add_argument
+    add("model", type=Path)
+    add("--spec-bench", type=Path, help="Spec-Bench's questions, as JSON lines")
+    add("--each", type=int, default=8, help="prompts from each of its six tasks (8)")
+    add("--llama-cpp", type=Path, help="the folder of a native llama-server, to compare with on the edits")
+    add("--threads", type=int, default=2)
+    args = parser.parse_args()
+
+    runtime = load(args.model, args.threads)
+    total = measure(runtime, edits(), EDIT_TOKENS, rounds=3)["all"]
+    if args.llama_cpp:
+        print("\n| llama-server --spec-type | Tokens/s on the edits | forerun against it |\n|---|--:|--:|")
+        for mode in SERVER_MODES:
+            rate = llama_server_rate(args, mode, [prompt_ids(runtime, text) for _, text in edits()])
+            print(f"| {mode} | {rate:.1f} | {total['tokens'] / total['auto'] / rate:.2f}x |", flush=True)
+    if args.spec_bench:
+        measure(runtime, spec_bench(args.spec_bench, args.each, tuning=False), BENCH_TOKENS, rounds=1)
+
+
+if __name__ == "__main__":
+    main()
