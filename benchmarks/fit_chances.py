@@ -20,7 +20,9 @@ from forerun.drafting.clues import Witness
 from forerun.drafting.protocols import DraftSession
 from forerun.drafting.recycling import Recycler, likeliest
 from forerun.drafting.tiers import Tiers
+from forerun.formats.gguf import GGUFFile
 from forerun.graph.ops import Floats
+from forerun.text import Tokenizer
 
 ROWS_AHEAD = 3  # drafted in every recorded step, whatever this machine's costs
 Example = tuple[Clues, int, int]  # with the true token, and its place in the draft
@@ -92,14 +94,11 @@ def main() -> None:
     add("--spec-bench", type=Path, required=True, help="Spec-Bench's questions, as JSON lines")
     add("--steps", type=Path, required=True, help="where the steps are kept; they are recorded if it does not exist")
     add("--static", type=Path, required=True, help="the index of some corpus, to weigh the static tier's clue")
-    add("--each", type=int, default=12, help="prompts from each of its six tasks (12)")
+    add("--each", type=int, default=10, help="prompts from each of its six tasks (10)")
     add("--threads", type=int, default=2)
     args = parser.parse_args()
     if not args.steps.exists():
         record(args)
-
-    from forerun.formats.gguf import GGUFFile
-    from forerun.text import Tokenizer
 
     tokenizer = Tokenizer(GGUFFile(args.model))
     requests = [json.loads(line) for line in args.steps.read_text().splitlines()]

@@ -39,7 +39,7 @@ def print_report(orders):
 
 _PROSE = """\
 The harbour town wakes early. Before sunrise the fishing boats slip past the breakwater, and by the time the bakery \
-opens its shutters the first crates of mackerel are already on the quay. Most visitors arrive in summer, when the ferry \
+opens its shutters the first crates of mackerel are already on the quay. Most visitors arrive in July, when the ferry \
 runs twice a day, but those who live here will tell you that the best month is October. The water is still warm, the \
 cafes have room again, and the path along the cliffs is dry enough to walk in ordinary shoes. The museum, which \
 occupies the old customs house, keeps a collection of charts and letters from the years when the town traded salt for \

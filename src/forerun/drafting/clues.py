@@ -46,29 +46,25 @@ class Witness:
         clues: Clues = defaultdict(list)
         previous, last = [*self.text.tokens[-2:], *draft[-2:]][-2:]
 
-        def add(name: str, odds: Iterable[tuple[int, float]], trust: float = 1.0) -> None:
-            for token, chance in odds:
-                clues[token].append((name, trust * math.sqrt(chance)))
-
         self._add_matches(clues, matches, last)
         self._add_resumption(clues, len(draft))
         rows, odds = self._recycler.after((last,))
-        add("recycled once" if rows == 1 else "recycled", odds.items())
-        add("recycled pair", self._recycler.after((previous, last))[1].items())
+        _add(clues, "recycled once" if rows == 1 else "recycled", odds.items())
+        _add(clues, "recycled pair", self._recycler.after((previous, last))[1].items())
         if not rows:
-            add("common", self._recycler.after(())[1].items())
-        self._add_rejected_rows(add, draft, last)
+            _add(clues, "common", self._recycler.after(())[1].items())
+        self._add_rejected_rows(clues, draft, last)
         if not draft:
             # What the model passed over often comes next, and what follows those tokens may follow this one too.
             rivals = [(token, chance) for token, chance in self._last_row.items() if token != last]
-            add("runner-up", rivals)
+            _add(clues, "runner-up", rivals)
             for rival, chance in rivals[:3]:
-                add("after a rival", list(self._recycler.after((rival,))[1].items())[:3], math.sqrt(chance))
+                _add(clues, "after a rival", list(self._recycler.after((rival,))[1].items())[:3], math.sqrt(chance))
         dynamic, static = self._history.followers(draft)
         if dynamic:
             clues[dynamic[0]].append((f"dynamic {dynamic[3]}", dynamic[1] / (dynamic[2] + 1)))
         if static:
-            add("static", [(static[0], static[1] / (static[2] + 1))])
+            _add(clues, "static", [(static[0], static[1] / (static[2] + 1))])
         if last in clues:
             clues[last].append(("stutter", 1.0))
         return clues
@@ -119,19 +115,24 @@ class Witness:
                 if at <= place < len(tokens):
                     clues[tokens[place]].append((name, min(length, 16) / 8 / since))
 
-    def _add_rejected_rows(self, add, draft: list[int], last: int) -> None:
+    def _add_rejected_rows(self, clues: Clues, draft: list[int], last: int) -> None:
         """A wrong token is often a synonym of the right one, so the rows after it still tell something."""
         depth = len(draft)
         if depth < len(self._rows_after) and not (depth and self._rejected[depth] == last):
-            add("after the wrong token" if depth == 0 else "further on", self._rows_after[depth].items())
+            _add(clues, "after the wrong token" if depth == 0 else "further on", self._rows_after[depth].items())
             if depth == 0:
                 closeness = self._last_row.get(self._rejected[0], 0.0)
-                add("after a near miss", self._rows_after[0].items(), math.sqrt(2 * closeness))
-                add("the wrong token", [(self._rejected[0], 1.0)])
+                _add(clues, "after a near miss", self._rows_after[0].items(), math.sqrt(2 * closeness))
+                _add(clues, "the wrong token", [(self._rejected[0], 1.0)])
         for token, odds in zip(self._rejected, self._rows_after, strict=True):
             if token == last:
-                add("rejected row", odds.items())
+                _add(clues, "rejected row", odds.items())
                 break
+
+
+def _add(clues: Clues, name: str, odds: Iterable[tuple[int, float]], trust: float = 1.0) -> None:
+    for token, chance in odds:
+        clues[token].append((name, trust * math.sqrt(chance)))
 
 
 def _rarity(token: int) -> float:
