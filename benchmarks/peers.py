@@ -5,7 +5,6 @@ The engines take turns, with the same file, threads and cache type, and every fi
 
 import argparse
 import json
-from collections import defaultdict
 from dataclasses import dataclass
 from pathlib import Path
 from statistics import median
@@ -27,37 +26,33 @@ class Case:
         return self.model.stem + (f", depth {self.depth}" if self.depth else "") + ", AVX2" * self.avx2
 
 
-def bench(engine: str, case: Case, args: argparse.Namespace) -> dict[str, float]:
-    """Tokens a second by test, with each engine's best settings. At depth, only decoding is measured."""
-    common = "-m", case.model, "-t", args.threads, "-r", 1, "-o", "json", "-p", 0 if case.depth else PROMPT
+def rate(engine: str, case: Case, test: str, args: argparse.Namespace) -> float:
+    """Tokens a second, with each engine's best settings."""
+    prompt, generated = (PROMPT, 0) if test == "prefill" else (0, GENERATED)
+    common = "-m", case.model, "-t", args.threads, "-r", 1 if prompt or case.depth else 2, "-o", "json", "-p", prompt
     if engine == "forerun":
         isa = {"FORERUN_ISA": "avx2"} if case.avx2 else {}
-        done = run(*FORERUN, "bench", *common, "-n", GENERATED, "-d", case.depth, "--rows", 0, environment=isa)
+        done = run(*FORERUN, "bench", *common, "-n", generated, "-d", case.depth, "--rows", 0, environment=isa)
     elif engine == "llama.cpp":
-        done = run(args.llama_cpp / "llama-bench", *common, "-n", GENERATED, "-d", case.depth, "-fa", "on,off")
+        done = run(args.llama_cpp / "llama-bench", *common, "-n", generated, "-d", case.depth)
     else:
-        tests = ("-n", 0, "-gp", f"{case.depth},{GENERATED}") if case.depth else ("-n", GENERATED)
+        tests = ("-n", 0, "-gp", f"{case.depth},{generated}") if case.depth else ("-n", generated)
         libraries = {"LD_LIBRARY_PATH": str(args.ik_avx2)} if case.avx2 else {}
         done = run(args.ik / "llama-bench", *common, *tests, "-fa", 1, "-rtr", 1, environment=libraries)
-    rates = defaultdict[str, float](float)
-    for record in json.loads(done.stdout[done.stdout.index("[") :]):
-        test = "decoding" if record["n_gen"] else "prefill"
-        rates[test] = max(rates[test], record["avg_ts"])
-    return rates
+    return json.loads(done.stdout[done.stdout.index("[") :])[0]["avg_ts"]
 
 
 def compare(cases: list[Case], args: argparse.Namespace) -> dict[tuple[Case, str], dict[str, float]]:
     results: dict[tuple[Case, str], dict[str, float]] = {}
     print("| Model | Test |", " | ".join(ENGINES), "| Against the faster peer |\n|---|---|--:|--:|--:|--:|")
     for case in cases:
-        warm(case.model)
-        samples: dict[str, dict[str, list[float]]] = defaultdict(lambda: defaultdict(list))
-        for _ in range(1 if case.depth else args.rounds):
-            for engine in ENGINES[:: 2 if case.avx2 else 1]:
-                for test, rate in bench(engine, case, args).items():
-                    samples[test][engine].append(rate)
-        for test, by_engine in samples.items():
-            rates = results[case, test] = {engine: median(values) for engine, values in by_engine.items()}
+        engines = ENGINES[:: 2 if case.avx2 else 1]
+        # Memory bandwidth varies more than anything else on a shared machine, so decoding gets more rounds.
+        rounds = {"prefill": 1 if case.avx2 else args.rounds, "decoding": 2 * args.rounds - 1}
+        for test, count in ({"decoding": 1} if case.depth else rounds).items():
+            warm(case.model)
+            samples = [[rate(engine, case, test, args) for engine in engines] for _ in range(count)]
+            rates = results[case, test] = dict(zip(engines, map(median, zip(*samples, strict=True)), strict=True))
             ours, *theirs = rates.values()
             cells = (f"{rates[engine]:.1f}" if engine in rates else "" for engine in ENGINES)
             print(f"| {case} | {test} |", " | ".join(cells), f"| {ours / max(theirs):.2f}x |", flush=True)

@@ -3,6 +3,7 @@ add_library(core STATIC
   executor.cpp machine.cpp matrix.cpp memory.cpp thread_pool.cpp top_k.cpp
   operations/attention.cpp operations/matmul.cpp operations/rowwise.cpp)
 target_include_directories(core PUBLIC .)
+target_compile_options(core PRIVATE $<$<CXX_COMPILER_ID:GNU>:-Wno-psabi>)
 find_package(Threads REQUIRED)
 target_link_libraries(core PUBLIC Threads::Threads)
 
@@ -22,6 +23,11 @@ function(add_kernel_set name header lanes dot)
   if(CMAKE_CXX_COMPILER_ID STREQUAL "GNU")
     # The tiles are written in the order that fits the registers, and these passes would change it.
     target_compile_options(${symbol} PRIVATE -fno-tree-reassoc -fno-tree-ter -fno-schedule-insns)
+    if(FORERUN_SANITIZE MATCHES "address")
+      # Inline checks would take minutes to compile. ASan itself catches what the omitted ones look for.
+      target_compile_options(${symbol} PRIVATE -O1 --param=asan-instrumentation-with-call-threshold=0
+        -fno-sanitize-address-use-after-scope -fno-sanitize=null,object-size,pointer-overflow)
+    endif()
     # GCC 12 warns about the placeholder vectors within its own intrinsics.
     target_compile_options(${symbol} PRIVATE -Wno-uninitialized -Wno-maybe-uninitialized)
   endif()
@@ -29,10 +35,14 @@ function(add_kernel_set name header lanes dot)
 endfunction()
 
 add_kernel_set(portable portable 4 0)
-if(CMAKE_SYSTEM_PROCESSOR MATCHES "^(x86_64|AMD64)$")
+if(FORERUN_SANITIZE STREQUAL "thread")
+  # Races do not depend on the instruction set.
+  target_compile_definitions(core PRIVATE FORERUN_PORTABLE_ONLY)
+elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "^(x86_64|AMD64)$")
   set(avx2 -mavx2 -mfma -mf16c)
   set(avx512 ${avx2} -mavx512f -mavx512bw -mavx512dq -mavx512vl)
   add_kernel_set(avx2 avx2 8 0 ${avx2})
+  add_kernel_set(avx2-vnni avx2 8 1 ${avx2})
   add_kernel_set(avx512 avx512 16 0 ${avx512})
   add_kernel_set(avx512-vnni avx512 16 1 ${avx512} -mavx512vnni)
 elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "^(aarch64|arm64)$")

@@ -1,6 +1,8 @@
 #include "machine.h"
 
-#if defined(__aarch64__) && defined(__linux__)
+#if defined(__x86_64__)
+#include <cpuid.h>
+#elif defined(__aarch64__) && defined(__linux__)
 #include <sys/auxv.h>
 #endif
 
@@ -15,14 +17,17 @@
 
 namespace forerun {
 
-extern const KernelSet kernels_portable, kernels_avx2, kernels_avx512, kernels_avx512_vnni, kernels_neon,
-    kernels_neon_dotprod;
+extern const KernelSet kernels_portable, kernels_avx2, kernels_avx2_vnni, kernels_avx512, kernels_avx512_vnni,
+    kernels_neon, kernels_neon_dotprod;
 
 std::vector<const KernelSet*> usable_kernel_sets() {
     std::vector<const KernelSet*> sets{&kernels_portable};
-#if defined(__x86_64__)
+#if defined(FORERUN_PORTABLE_ONLY)
+#elif defined(__x86_64__)
     if (!__builtin_cpu_supports("avx2") || !__builtin_cpu_supports("fma")) return sets;  // all of these have F16C
     sets.push_back(&kernels_avx2);
+    // Older compilers have no name for AVX-VNNI.
+    if (unsigned a, b, c, d; __get_cpuid_count(7, 1, &a, &b, &c, &d) && a & 1 << 4) sets.push_back(&kernels_avx2_vnni);
     if (!__builtin_cpu_supports("avx512bw") || !__builtin_cpu_supports("avx512dq") ||
         !__builtin_cpu_supports("avx512vl"))
         return sets;

@@ -11,7 +11,7 @@
 #endif
 
 inline void probe_reads(const uint8_t* memory, size_t bytes) {
-    Prefetcher<Level::kSecond> ahead{reinterpret_cast<uintptr_t>(memory) + kStreamAhead};
+    Prefetcher<Level::kFirst> ahead{reinterpret_cast<uintptr_t>(memory) + kStreamAhead};
     U32 sum{};
     for (size_t line = 0; line + 64 <= bytes; line += 64) {
         ahead.advance(1);

@@ -1,7 +1,9 @@
 // The loops around the tiles: which weights and rows meet when, and what is prefetched meanwhile.
 #pragma once
 
-inline constexpr size_t kStreamAhead = 3072;  // bytes; enough to cover memory's latency at one core's bandwidth
+// Bytes. It covers memory's latency at one core's bandwidth, plus a whole block of a K type, which is read out of
+// order.
+inline constexpr size_t kStreamAhead = 12288;
 
 template <class F>
 struct Loops {
@@ -46,8 +48,8 @@ struct Loops {
             for (int block = 0; block < p.blocks; block += chunk) {
                 const uint8_t* weights = p.panels + panel * panel_bytes + block * kBlockBytes;
                 // Each pass over a chunk prefetches its share of a later one.
-                Prefetcher<Level::kSecond> ahead{reinterpret_cast<uintptr_t>(weights) + kStreamAhead,
-                                                 kBlockBytes / (kBreaths * kLines * passes) + (passes > 1)};
+                Prefetcher<Level::kFirst> ahead{reinterpret_cast<uintptr_t>(weights) + kStreamAhead,
+                                                kBlockBytes / (kBreaths * kLines * passes) + (passes > 1)};
                 for (int t = 0; t < p.tiles; ++t) {
                     for (int column = 0; column < kPanel; column += kColumns) {
                         const Tile tile{weights,

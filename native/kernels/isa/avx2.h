@@ -1,9 +1,9 @@
-// AVX2 with FMA and F16C.
+// AVX2 with FMA and F16C, with or without AVX-VNNI.
 #pragma once
 
-inline constexpr bool kHasDot = false;
-inline constexpr bool kNeedsUnsignedWeights = false;
-inline constexpr TileShape kStreamedTile{1, 8}, kBlockedTile{1, 8}, kFloatTile{2, 6};
+inline constexpr bool kHasDot = FORERUN_DOT;
+inline constexpr bool kNeedsUnsignedWeights = kHasDot;
+inline constexpr TileShape kStreamedTile{1, 8}, kBlockedTile{kHasDot ? 2 : 1, kHasDot ? 6 : 8}, kFloatTile{2, 6};
 
 INLINE F32 fma(F32 a, F32 b, F32 c) { return _mm256_fmadd_ps(a, b, c); }
 INLINE F32 load_halves(const void* from) { return _mm256_cvtph_ps(load<__m128i>(from)); }
@@ -20,6 +20,14 @@ INLINE U32 look_up(const uint8_t* table, U32 indices) {
     return U32(_mm256_shuffle_epi8(_mm256_broadcastsi128_si256(load<__m128i>(table)), __m256i(indices)));
 }
 
+#if FORERUN_DOT
+// In assembly because GCC copies the sum to another register around the intrinsic.
+template <bool Shared>
+INLINE I32 add_dots(I32 sum, U32 weights, const int8_t* four) {
+    asm("%{vex%} vpdpbusd %2, %1, %0" : "+x"(sum) : "x"(weights), "x"(splat<U32>(load<uint32_t>(four))));
+    return sum;
+}
+#else
 template <bool Signed>
 INLINE I16 multiply_pairs(U32 weights, U32 activations) {
     const __m256i w = __m256i(weights), x = __m256i(activations);
@@ -27,3 +35,4 @@ INLINE I16 multiply_pairs(U32 weights, U32 activations) {
 }
 
 INLINE I32 add_pairs(I32 sum, I16 pairs) { return sum + I32(_mm256_madd_epi16(__m256i(pairs), _mm256_set1_epi16(1))); }
+#endif
