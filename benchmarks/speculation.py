@@ -21,6 +21,7 @@ from forerun.drafting.options import DraftOptions
 from forerun.drafting.protocols import DraftSource
 from forerun.drafting.tiers import Tiers
 from forerun.engine.engine import Engine
+from forerun.engine.generation import GenerationOptions
 from forerun.engine.request import Completion
 from forerun.graph.backend import BackendOptions
 from forerun.runtime import Runtime
@@ -43,7 +44,7 @@ def prompt_ids(runtime: Runtime, text: str) -> list[int]:
 
 
 def generate(runtime: Runtime, text: str, tokens: int, drafts: DraftSource | None) -> Completion:
-    request = runtime.request(prompt_ids(runtime, text), tokens, SamplingOptions(temperature=0))
+    request = runtime.request(prompt_ids(runtime, text), SamplingOptions(temperature=0), GenerationOptions(tokens))
     return Engine(runtime.engine.runner, drafts, DraftOptions.longest).complete([request])[0]
 
 

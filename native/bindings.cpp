@@ -43,10 +43,10 @@ void append_matmul(Executor& e, std::string name, int x, std::optional<std::pair
 }
 
 void run(Executor& e, std::vector<int> tokens, const Vector& embeddings,
-         std::vector<std::tuple<int, int, std::vector<int>>> spans, std::vector<int> outputs,
+         std::vector<std::tuple<int, int, std::vector<int>, int>> spans, std::vector<int> outputs,
          const Array<float>& logits) {
     Batch batch{std::move(tokens), span(embeddings), {}, std::move(outputs)};
-    for (auto& [start, rows, pages] : spans) batch.spans.push_back({start, rows, std::move(pages)});
+    for (auto& [start, rows, pages, lag] : spans) batch.spans.push_back({start, rows, std::move(pages), lag});
     const nb::gil_scoped_release unlocked;
     e.run(batch, span(logits));
 }
@@ -72,7 +72,7 @@ NB_MODULE(_native, m) {
     });
 
     nb::class_<Executor>(m, "Executor")
-        .def(nb::init<std::string_view, int, int>())
+        .def(nb::init<std::string_view, int, int, int>())
         .def("buffer", &Executor::add_buffer)
         .def("packed_matrix",
              [](Executor& e, int type, int outputs, int inputs, const Array<const uint8_t>& data) {
@@ -94,7 +94,7 @@ NB_MODULE(_native, m) {
         .def("matmul", append_matmul, nb::arg(), nb::arg(), nb::arg().none(), nb::arg())
         .def("rope_turns",
              [](Executor& e, const Vector& frequencies, float scale, bool interleaved, int out) {
-                 e.append("rope", rope_turns(copy(frequencies), scale, interleaved, e.buffer(out)), true);
+                 e.append("rope", rope_turns({copy(frequencies), scale, interleaved}, e.buffer(out)), true);
              })
         .def("rope",
              [](Executor& e, int x, int turns, int head_size, bool interleaved, int out) {
@@ -110,6 +110,21 @@ NB_MODULE(_native, m) {
         .def("allocate_pages", &Executor::allocate_pages)
         .def("run", run, nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg().noconvert())
         .def("copy_page", &Executor::copy_page, Unlocked())
+        .def("use_threads", &Executor::use_threads)
+        .def(
+            "page",
+            [](Executor& e, int index) {
+                const std::span<uint8_t> bytes = e.page(index);
+                return nb::ndarray<nb::numpy, uint8_t>(bytes.data(), {bytes.size()});
+            },
+            nb::rv_policy::reference_internal)
+        .def("move_cells",
+             [](Executor& e, int layer, const Vector& frequencies, bool interleaved, const std::vector<int>& pages,
+                int source, int target, const std::vector<int>& deltas) {
+                 const Rotation rotation{copy(frequencies), 1, interleaved};
+                 const nb::gil_scoped_release unlocked;
+                 e.move_cells(layer, rotation, pages, source, target, deltas);
+             })
         .def("take_profile", &Executor::take_profile)
         .def(
             "measure_limits",

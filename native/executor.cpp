@@ -14,8 +14,9 @@ int within(int value, int most, const char* otherwise) {
 
 }  // namespace
 
-Executor::Executor(std::string_view kernel_set_name, int threads, int max_rows)
-    : step_{kernel_set(kernel_set_name), ThreadPool(within(threads, 1024, "threads must be from 1 to 1024"))},
+Executor::Executor(std::string_view kernel_set_name, int threads, int max_rows, int spin_microseconds)
+    : step_{kernel_set(kernel_set_name), ThreadPool(within(threads, 1024, "threads must be from 1 to 1024"),
+                                                    std::chrono::microseconds(spin_microseconds))},
       max_rows_(within(max_rows, 8192, "a step must hold from 1 to 8192 tokens")) {}
 
 int Executor::add_buffer(int width) {
@@ -40,8 +41,10 @@ void Executor::append_attention(int query, int key, int value, int head_size, fl
                                 std::string_view value_type, int out) {
     require(page_count_ == 0, "the pages are already allocated");
     const AttentionShape shape{head_size, scale, &cache_kernels(key_type), &cache_kernels(value_type)};
+    const size_t offset = step_.page_bytes;
     append("attention", attention(buffer(query), buffer(key), buffer(value), shape, buffer(out), step_.page_bytes),
            true);
+    layers_.push_back({shape, buffer(key).width / head_size, offset});
 }
 
 int Executor::select_outputs(const std::vector<int>& ids, int vocab_size) {
@@ -55,6 +58,7 @@ int Executor::select_outputs(const std::vector<int>& ids, int vocab_size) {
 
 void Executor::allocate_pages(int count) {
     const std::lock_guard lock(running_);
+    require(page_count_ == 0, "the pages are already allocated");
     within(count, kLargestSize, "page count out of range");
     if (step_.page_bytes > (size_t{1} << 60) / count) throw std::bad_alloc();
     step_.kv_pool = Mapping(count * step_.page_bytes);
@@ -77,6 +81,7 @@ void Executor::check(const Batch& batch, size_t logits) const {
     for (const Span& span : batch.spans) {
         rows += within(span.rows, max_rows_, "a span has no rows, or too many");
         require(span.start >= 0 && span.start <= kLargestSize, "a span's start is out of range");
+        require(span.lag >= 0 && span.lag <= span.start, "a span's positions are out of range");
         require(std::ssize(span.pages) >= divide_up(span.start + span.rows, kPageTokens), "a span has too few pages");
         for (const int page : span.pages) require(page >= 0 && page < page_count_, "a page is outside the pool");
     }
@@ -102,15 +107,33 @@ void Executor::run(const Batch& batch, std::span<float> logits) {
     }
 }
 
+void Executor::use_threads(int count) {
+    const std::lock_guard lock(running_);
+    step_.pool.use(within(count, step_.pool.size(), "the executor has fewer threads"));
+}
+
+std::span<uint8_t> Executor::page(int index) {
+    require(index >= 0 && index < page_count_, "a page is outside the pool");
+    return {step_.kv_pool.data() + index * step_.page_bytes, step_.page_bytes};
+}
+
+void Executor::move_cells(int layer, const Rotation& rotation, const std::vector<int>& pages, int source, int target,
+                          const std::vector<int>& deltas) {
+    const std::lock_guard lock(running_);
+    require(layer >= 0 && layer < std::ssize(layers_), "no such layer");
+    require(pages.size() <= kLargestSize, "too many pages");
+    for (const int index : pages) page(index);
+    forerun::move_cells(step_, layers_[layer], rotation, pages, source, target, deltas);
+}
+
 void Executor::copy_page(int source, int target) {
     const std::lock_guard lock(running_);
-    require(std::min(source, target) >= 0 && std::max(source, target) < page_count_ && source != target,
-            "cannot copy between these pages");
-    const auto page = [&](int index) { return step_.kv_pool.data() + index * step_.page_bytes; };
+    require(source != target, "cannot copy a page to itself");
+    uint8_t *from = page(source).data(), *to = page(target).data();
     const size_t parts = step_.pool.size();
     step_.pool.run(step_.pool.size(), [&](int part, int) {
         const size_t begin = step_.page_bytes * part / parts, end = step_.page_bytes * (part + 1) / parts;
-        std::copy(page(source) + begin, page(source) + end, page(target) + begin);
+        std::copy(from + begin, from + end, to + begin);
     });
 }
 

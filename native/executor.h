@@ -16,7 +16,7 @@ namespace forerun {
 
 class Executor {
   public:
-    Executor(std::string_view kernel_set_name, int threads, int max_rows);
+    Executor(std::string_view kernel_set_name, int threads, int max_rows, int spin_microseconds = 500);
 
     // Building. Buffers and matrices are named by number, and live as long as the executor.
     int add_buffer(int width);
@@ -34,7 +34,11 @@ class Executor {
 
     // Running.
     void run(const Batch& batch, std::span<float> logits);
+    void use_threads(int count);  // of those that it was made with
     void copy_page(int source, int target);
+    std::span<uint8_t> page(int index);
+    void move_cells(int layer, const Rotation& rotation, const std::vector<int>& pages, int source, int target,
+                    const std::vector<int>& deltas);
     std::map<std::string, double> take_profile();  // seconds by operation name, since the last call
     MachineLimits measure_limits();
 
@@ -55,6 +59,7 @@ class Executor {
     std::deque<Buffer> buffers_;  // a deque, because operations refer to the elements
     std::deque<Matrix> matrices_;
     std::vector<Entry> program_;
+    std::vector<Layer> layers_;
     Buffer* logits_ = nullptr;
 };
 

@@ -22,6 +22,7 @@ struct Span {
     int start;  // the first row's index in the sequence
     int rows;
     std::vector<int> pages;  // all the sequence's, through the last row's
+    int lag = 0;             // how far positions are behind indices
 };
 
 struct Batch {

@@ -10,9 +10,6 @@
 namespace forerun {
 namespace {
 
-// Long enough to bridge the Python between two steps, since waking a thread takes tens of microseconds.
-constexpr auto kSpinTime = std::chrono::microseconds(500);
-
 // Spins for a few microseconds at most, then offers the core to any thread that has work to do.
 bool spin_until(auto done) {
     for (int i = 0; i < 64; ++i) {
@@ -29,8 +26,12 @@ bool spin_until(auto done) {
 
 }  // namespace
 
-ThreadPool::ThreadPool(int threads)
-    : ranges_(threads), workers_(std::make_unique<std::vector<std::thread>>()), process_(getpid()) {
+ThreadPool::ThreadPool(int threads, std::chrono::microseconds spin_time)
+    : ranges_(threads),
+      workers_(std::make_unique<std::vector<std::thread>>()),
+      process_(getpid()),
+      spin_time_(spin_time),
+      used_(threads) {
     try {
         for (int thread = 1; thread < threads; ++thread) workers_->emplace_back([this, thread] { serve(thread); });
     } catch (const std::system_error& error) {
@@ -47,7 +48,12 @@ ThreadPool::~ThreadPool() {
     }
 }
 
+void ThreadPool::use(int threads) {
+    if (used_.exchange(threads) != threads) used_.notify_all();
+}
+
 void ThreadPool::stop() {
+    use(size());
     stopping_ = true;
     ++generation_;
     generation_.notify_all();
@@ -55,14 +61,15 @@ void ThreadPool::stop() {
 }
 
 void ThreadPool::dispatch(int count, const void* task, Call call) {
-    if (count <= 1 || size() == 1) {
+    const uint64_t threads = used_.load(std::memory_order_relaxed);
+    if (count <= 1 || threads == 1) {
         for (int index = 0; index < count; ++index) call(task, index, 0);
         return;
     }
     task_ = task;
     call_ = call;
     unfinished_.store(count, std::memory_order_relaxed);
-    for (uint64_t thread = 0, threads = size(); thread < threads; ++thread) {
+    for (uint64_t thread = 0; thread < threads; ++thread) {
         const uint64_t begin = count * thread / threads, end = count * (thread + 1) / threads;
         ranges_[thread].bounds.store(end << 32 | begin, std::memory_order_release);
     }
@@ -93,7 +100,8 @@ void ThreadPool::take_tasks(int thread) {
 
 void ThreadPool::serve(int thread) {
     for (uint32_t served = 0;;) {
-        const auto deadline = std::chrono::steady_clock::now() + kSpinTime;
+        for (int used; thread >= (used = used_);) used_.wait(used);
+        const auto deadline = std::chrono::steady_clock::now() + spin_time_;
         while (!spin_until([&] { return generation_.load(std::memory_order_relaxed) != served; })) {
             if (std::chrono::steady_clock::now() > deadline) generation_.wait(served);
         }

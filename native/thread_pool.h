@@ -8,6 +8,7 @@
 #include <sys/types.h>
 
 #include <atomic>
+#include <chrono>
 #include <cstdint>
 #include <memory>
 #include <thread>
@@ -17,10 +18,13 @@ namespace forerun {
 
 class ThreadPool {
   public:
-    explicit ThreadPool(int threads);
+    // A worker spins for `spin_time` before it sleeps. Waking takes tens of microseconds, so that should be long enough
+    // to bridge the Python between two steps.
+    ThreadPool(int threads, std::chrono::microseconds spin_time);
     ~ThreadPool();
 
     int size() const { return static_cast<int>(ranges_.size()); }
+    void use(int threads);  // the others sleep
 
     // Calls task(index, thread) for each index below `count`. Tasks must not throw.
     template <class Task>
@@ -44,6 +48,8 @@ class ThreadPool {
     std::vector<Range> ranges_;
     std::unique_ptr<std::vector<std::thread>> workers_;
     pid_t process_;
+    std::chrono::microseconds spin_time_;
+    std::atomic<int> used_;
     alignas(128) std::atomic<uint32_t> generation_ = 0;
     std::atomic<bool> stopping_ = false;
     const void* task_ = nullptr;  // a thread reads these two only while it holds one of the loop's tasks

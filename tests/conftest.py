@@ -1,9 +1,11 @@
 """Fixtures for what lies outside the repository. A test that needs something absent is skipped, with the reason."""
 
 import functools
+import io
 import os
 import shutil
 import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -29,9 +31,9 @@ def llama_cpp():
     if not shutil.which("llama-quantize", path=folder):
         pytest.skip("llama.cpp's tools are not on PATH; set LLAMA_CPP_BIN")
 
-    def run(tool, *arguments):
+    def run(tool, *arguments, typed=""):
         command = [shutil.which(f"llama-{tool}", path=folder), *map(str, arguments)]
-        return subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, errors="replace", check=True)
+        return subprocess.run(command, input=typed, capture_output=True, errors="replace", check=True)
 
     return run
 
@@ -72,6 +74,12 @@ def tiny(tmp_path_factory):
         return folder / "model.gguf"
 
     return make
+
+
+@pytest.fixture
+def typed(monkeypatch):
+    """Sets what the next command reads from its standard input."""
+    return lambda text: monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(text.encode())))
 
 
 @pytest.fixture

@@ -72,6 +72,11 @@ struct Cache {
         return C::decode(unit + dimension % C::kUnit * 16 + token) * load(unit + 16 * kCellsBytes + 4 * token);
     }
 
+    static void load_key(const uint8_t* cells, int slot, int head_size, float* key) {
+        cells += slot / 16 * 16 * token_bytes(head_size);
+        for (int i = 0; i < head_size; ++i) key[i] = keys(cells, i, slot % 16 / kLanes * kLanes)[slot % kLanes];
+    }
+
     // A vector of dimensions of the token that starts at `cells`.
     INLINE static F32 values(const uint8_t* cells, size_t dimension) {
         if constexpr (!C::kScaled) return C::decode(cells + dimension * C::kCellBytes);
@@ -147,7 +152,7 @@ struct Cache {
     }
 
     static constexpr CacheKernels kernels(const char* name) {
-        return {name, page_bytes, store_key, store_value, score, mix};
+        return {name, page_bytes, store_key, store_value, load_key, score, mix};
     }
 };
 

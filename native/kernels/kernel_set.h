@@ -81,6 +81,7 @@ struct CacheKernels {
     size_t (*page_bytes)(int head_size);  // of one head's keys, or of its values
     void (*store_key)(const float* key, int head_size, uint8_t* cells, int slot);
     void (*store_value)(const float* value, int head_size, uint8_t* cells, int slot);
+    void (*load_key)(const uint8_t* cells, int slot, int head_size, float* key);
     void (*score)(const PageVisit&);
     void (*mix)(const PageVisit&);
 };

@@ -77,22 +77,24 @@ Operation rms_norm(const Buffer& x, Norm norm, Buffer& out) {
     };
 }
 
-Operation rope_turns(Floats frequencies, float scale, bool interleaved, Buffer& out) {
-    require(static_cast<size_t>(out.width) == 4 * frequencies.size(), "rope's turns do not fit");
-    return [frequencies = std::move(frequencies), scale, interleaved, &out](Step& step) {
-        const int pairs = static_cast<int>(frequencies.size());
+void Rotation::turns(int position, float* out) const {
+    const int pairs = static_cast<int>(frequencies.size());
+    float *cosines = out, *sines = out + 2 * pairs;
+    for (int pair = 0; pair < pairs; ++pair) {
+        const auto [cosine, sine] = cosine_and_sine(position * static_cast<double>(frequencies[pair]));
+        const int first = interleaved ? 2 * pair : pair, second = interleaved ? first + 1 : first + pairs;
+        cosines[first] = cosines[second] = static_cast<float>(cosine * scale);
+        sines[second] = static_cast<float>(sine * scale);
+        sines[first] = -sines[second];
+    }
+}
+
+Operation rope_turns(Rotation rotation, Buffer& out) {
+    require(static_cast<size_t>(out.width) == 4 * rotation.frequencies.size(), "rope's turns do not fit");
+    return [rotation = std::move(rotation), &out](Step& step) {
         int row = 0;
         for (const Span& span : step.batch->spans) {
-            for (int position = span.start; position < span.start + span.rows; ++position, ++row) {
-                float *cosines = out.row(row), *sines = cosines + 2 * pairs;
-                for (int pair = 0; pair < pairs; ++pair) {
-                    const auto [cosine, sine] = cosine_and_sine(position * static_cast<double>(frequencies[pair]));
-                    const int first = interleaved ? 2 * pair : pair, second = interleaved ? first + 1 : first + pairs;
-                    cosines[first] = cosines[second] = static_cast<float>(cosine * scale);
-                    sines[second] = static_cast<float>(sine * scale);
-                    sines[first] = -sines[second];
-                }
-            }
+            for (int i = 0; i < span.rows; ++i) rotation.turns(span.start + i - span.lag, out.row(row++));
         }
     };
 }

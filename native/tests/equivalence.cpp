@@ -87,12 +87,13 @@ Floats logits(const Model& model, const Path& path) {
     const Matrix* table = matrix(tested, kVocab, width);
 
     e.append("", embed(*table, e.buffer(x)));
+    const Rotation rotation{random.floats(10), 1.1f, model.type % 2 == 1};
     Norm norm{random.floats(width), 1e-5f};
     e.append("", matmul(e.buffer(x), norm,
                         {{matrix(tested, kQueries, width), raw_query, random.floats(kQueries)},
                          {matrix(tested, kKeys, width), raw_key, {}},
                          {matrix(floats, kKeys, width), &e.buffer(value), {}}}));
-    e.append("", rope_turns(random.floats(10), 1.1f, model.type % 2, *turns));
+    e.append("", rope_turns(rotation, *turns));
     e.append("", rope(*raw_query, *turns, kHeadSize, model.type % 2, e.buffer(query)));
     e.append("", rope(*raw_key, *turns, kHeadSize, model.type % 2, e.buffer(key)));
     e.append_attention(query, key, value, kHeadSize, 0.2f, model.cache, model.cache, mixed);
@@ -116,6 +117,11 @@ Floats logits(const Model& model, const Path& path) {
         for (int row = 0; row < rows; ++row) batch.tokens.push_back((start + row) * (start + row + 3) / 2 % kVocab);
         e.run(batch, std::span(all).subspan(start * kVocab, rows * kVocab));
     }
+    const int last = model.tokens - 3;
+    e.move_cells(0, rotation, pages, 5, 2, std::vector<int>(last - 2, -3));
+    e.use_threads((path.threads + 1) / 2);
+    all.resize(all.size() + kVocab);
+    e.run({{1}, {}, {{last, 1, pages, 1}}, {0}}, std::span(all).last(kVocab));
     return all;
 }
 

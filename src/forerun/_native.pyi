@@ -22,7 +22,7 @@ def top_k(values: _Floats, k: int, /) -> list[int]:
 class Executor:
     """Is told a program one operation at a time, and then runs steps. Buffers and matrices are named by number."""
 
-    def __init__(self, kernel_set: str, threads: int, max_rows: int, /) -> None: ...
+    def __init__(self, kernel_set: str, threads: int, max_rows: int, spin_microseconds: int, /) -> None: ...
     def buffer(self, width: int, /) -> int: ...
     def packed_matrix(self, type: int, outputs: int, inputs: int, data: _Bytes, /) -> int:
         """Copies `data` into the kernels' layout."""
@@ -65,13 +65,29 @@ class Executor:
         self,
         tokens: Sequence[int],
         embeddings: _Floats,
-        spans: Sequence[tuple[int, int, Sequence[int]]],
+        spans: Sequence[tuple[int, int, Sequence[int], int]],
         outputs: Sequence[int],
         logits: _Floats,
         /,
     ) -> None:
-        """A span is (start, rows, pages). A negative token takes the next row of `embeddings`."""
+        """A span is (start, rows, pages, lag). A negative token takes the next row of `embeddings`."""
     def copy_page(self, source: int, target: int, /) -> None: ...
+    def use_threads(self, count: int, /) -> None:
+        """Later steps use this many of the threads, and the others sleep."""
+    def page(self, index: int, /) -> _Bytes:
+        """A writable view of a page."""
+    def move_cells(
+        self,
+        layer: int,
+        frequencies: _Floats,
+        interleaved: bool,
+        pages: Sequence[int],
+        source: int,
+        target: int,
+        deltas: Sequence[int],
+        /,
+    ) -> None:
+        """One layer's part of `Backend.move_cells`."""
     def take_profile(self) -> dict[str, float]:
         """Seconds by operation since the last call."""
     def measure_limits(self) -> tuple[float, float]:

@@ -1,10 +1,10 @@
 """The public `LLM` class."""
 
 import asyncio
+import os
 import weakref
 from collections.abc import AsyncIterator, Iterable, Iterator, Mapping, Sequence
 from dataclasses import fields
-from numbers import Integral
 from pathlib import Path
 from typing import Any, Literal, Self, TypedDict, Unpack, overload
 
@@ -13,19 +13,23 @@ import numpy as np
 from forerun.drafting.options import DraftOptions
 from forerun.drafting.protocols import Drafter
 from forerun.engine.context import Context
+from forerun.engine.generation import GenerationOptions, whole
 from forerun.engine.request import Completion, Request
 from forerun.errors import InputError
 from forerun.graph.backend import BackendOptions
 from forerun.graph.ops import Floats
+from forerun.models.adjustments import Adjustments, rope_overrides
 from forerun.runtime import ModelName, Runtime
 from forerun.sampling import SamplingOptions
+from forerun.sampling.options import Bias
 
 Prompt = str | Sequence[int]
 Messages = Sequence[Mapping[str, Any]]
+ScaledFiles = ModelName | Sequence[ModelName] | Mapping[ModelName, float]
 
 
 class Options(TypedDict, total=False):
-    """The options of one generation. `docs/python.md` gives their defaults."""
+    """The options of one generation. `docs/python.md` and `docs/sampling.md` give their defaults."""
 
     max_tokens: int | None
     stop: str | Sequence[str] | None
@@ -35,6 +39,36 @@ class Options(TypedDict, total=False):
     min_p: float
     seed: int | None
     ignore_eos: bool
+    special: bool
+    context_shift: bool
+    n_keep: int
+    grp_attn_n: int
+    grp_attn_w: int
+    cfg_negative_prompt: Prompt | Messages | None
+    cfg_scale: float
+    grammar: str | None
+    json_schema: Mapping[str, Any] | None
+    logit_bias: Mapping[int, Bias] | Sequence[tuple[int, Bias]]
+    samplers: Sequence[str]
+    min_keep: int
+    typical_p: float
+    top_n_sigma: float
+    xtc_probability: float
+    xtc_threshold: float
+    dynatemp_range: float
+    dynatemp_exponent: float
+    repeat_last_n: int
+    repeat_penalty: float
+    frequency_penalty: float
+    presence_penalty: float
+    dry_multiplier: float
+    dry_base: float
+    dry_allowed_length: int
+    dry_penalty_last_n: int
+    dry_sequence_breakers: Sequence[str]
+    mirostat: int
+    mirostat_tau: float
+    mirostat_eta: float
 
 
 class LLM:
@@ -56,20 +90,31 @@ class LLM:
         cache_type_v: str = "f16",
         cache_ram: int | None = None,
         repack: bool | None = None,
+        threads_batch: int | None = None,
+        chat_template: str | None = None,
+        lora: ScaledFiles = (),
+        control_vectors: ScaledFiles = (),
+        control_vector_layers: tuple[int, int] | None = None,
+        rope_scaling: Literal["none", "linear", "yarn"] | None = None,
+        rope_freq_base: float | None = None,
+        rope_freq_scale: float | None = None,
     ) -> None:
         """`model` is a GGUF file, a Hugging Face folder or `org/repo[:QUANT]`. `cache_ram` is in MiB."""
         options = BackendOptions(
-            n_ctx=_whole("n_ctx", n_ctx or 0, 0),
-            step_rows=_whole("n_ubatch", n_ubatch, 1),
-            threads=None if threads is None else _whole("threads", threads, 1),
+            n_ctx=whole("n_ctx", n_ctx or 0, 0),
+            step_rows=whole("n_ubatch", n_ubatch, 1),
+            threads=None if threads is None else whole("threads", threads, 1),
+            batch_threads=None if threads_batch is None else whole("threads_batch", threads_batch, 1),
             key_type=str(cache_type_k).lower(),
             value_type=str(cache_type_v).lower(),
-            cache_bytes=None if cache_ram is None else _whole("cache_ram", cache_ram, 1) << 20,
+            cache_bytes=None if cache_ram is None else whole("cache_ram", cache_ram, 1) << 20,
             repack=None if repack is None else bool(repack),
         )
         static, dynamic = (Path(path) if path else None for path in (lookup_cache_static, lookup_cache_dynamic))
-        drafting = DraftOptions(draft, _whole("draft_max", draft_max, 0), draft_model, static, dynamic)
-        self._open: Runtime | None = Runtime(model, options, drafting)
+        drafting = DraftOptions(draft, whole("draft_max", draft_max, 0), draft_model, static, dynamic)
+        rope = rope_overrides(rope_scaling, rope_freq_base, rope_freq_scale)
+        adjustments = Adjustments(_scaled(lora), _scaled(control_vectors), control_vector_layers, rope)
+        self._open: Runtime | None = Runtime(model, options, drafting, adjustments, chat_template)
         # A program that never calls `close` still saves what it has learned.
         self._save = weakref.finalize(self, self._open.close) if dynamic else None
 
@@ -143,7 +188,7 @@ class LLM:
 
     def context(self) -> Context:
         """The low-level interface, for a loop of one's own."""
-        return Context(self._runtime.engine)
+        return self._runtime.context()
 
     @property
     def _runtime(self) -> Runtime:
@@ -155,16 +200,12 @@ class LLM:
         if unknown := options.keys() - Options.__annotations__.keys():
             raise InputError(f"unknown option {min(unknown)!r}; known: {', '.join(Options.__annotations__)}")
         given: dict[str, Any] = {name: value for name, value in options.items() if value is not None}
-        sampling = SamplingOptions(**{f.name: given[f.name] for f in fields(SamplingOptions) if f.name in given})
-        stop = given.get("stop", [])
-        stop = [stop] if isinstance(stop, str) else stop
-        if not isinstance(stop, list | tuple) or not all(isinstance(text, str) for text in stop):
-            raise InputError("stop must be a string or a list of strings")
-        max_tokens = _whole("max_tokens", given.get("max_tokens", -1), -1)
-        return self._runtime.request(prompt, None if max_tokens < 0 else max_tokens, sampling, stop=stop)
+        sampling = SamplingOptions(**{f.name: given.pop(f.name) for f in fields(SamplingOptions) if f.name in given})
+        return self._runtime.request(prompt, sampling, GenerationOptions(**given))
 
 
-def _whole(name: str, value: object, lowest: int) -> int:
-    if not isinstance(value, Integral) or not lowest <= int(value) < 2**31:
-        raise InputError(f"{name} must be a whole number from {lowest} to {2**31 - 1}, not {value!r}")
-    return int(value)
+def _scaled(files: ScaledFiles) -> list[tuple[Path, float]]:
+    paths = [files] if isinstance(files, str | os.PathLike) else files
+    if not isinstance(paths, list | tuple | Mapping) or not all(isinstance(path, str | os.PathLike) for path in paths):
+        raise InputError(f"expected a file, a list of files, or a dict from files to scales, not {files!r:.60}")
+    return [(Path(path), paths[path] if isinstance(paths, Mapping) else 1.0) for path in paths]

@@ -2,6 +2,7 @@
 
 import logging
 import os
+import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
@@ -14,16 +15,23 @@ from forerun.drafting.ngram_cache import NgramDrafts
 from forerun.drafting.options import DraftOptions
 from forerun.drafting.protocols import Drafter, DraftSource, UserDrafts
 from forerun.drafting.tiers import Tiers
+from forerun.engine.context import Context
 from forerun.engine.draft_model import DraftModel
 from forerun.engine.engine import Engine
+from forerun.engine.generation import GenerationOptions
+from forerun.engine.lane import Lane
 from forerun.engine.request import Request
 from forerun.engine.runner import Runner
+from forerun.engine.saved import Identity
+from forerun.engine.windows import Shift
 from forerun.errors import ContextOverflowError, InputError, ModelError
 from forerun.formats.gguf import GGUFFile
 from forerun.graph.backend import PAGE_TOKENS, BackendOptions
 from forerun.graph.batch import Limits
+from forerun.models.adjustments import Adjustments
 from forerun.sampling import Sampler, SamplingOptions
 from forerun.text import ChatTemplate, Tokenizer
+from forerun.text.families import template_source
 
 _log = logging.getLogger(__name__)
 
@@ -31,9 +39,17 @@ ModelName = str | os.PathLike[str]
 
 
 class Runtime:
-    def __init__(self, model: ModelName, options: BackendOptions, drafting: DraftOptions) -> None:
+    def __init__(
+        self,
+        model: ModelName,
+        options: BackendOptions,
+        drafting: DraftOptions,
+        adjustments: Adjustments | None = None,
+        chat_template: str | None = None,
+    ) -> None:
+        self._chat_template = chat_template and template_source(chat_template)
         self.file = GGUFFile(hub.resolve(model))
-        architecture = models.load(self.file)
+        architecture = models.load(self.file, adjustments)
         self.program = architecture.program()
         self.tokenizer = Tokenizer(self.file)
         if len(self.tokenizer) != self.program.vocab_size:
@@ -57,7 +73,14 @@ class Runtime:
 
     @cached_property
     def template(self) -> ChatTemplate:
-        return ChatTemplate.of(self.file, self.tokenizer)
+        return ChatTemplate.of(self.file, self.tokenizer, self._chat_template)
+
+    @cached_property
+    def identity(self) -> Identity:
+        return Identity.of(self.file, self.program, self.backend)
+
+    def context(self) -> Context:
+        return Context(self.engine, lambda: self.identity)
 
     def encode(self, prompt: str | Sequence[int] | Sequence[Mapping[str, Any]]) -> list[int]:
         """The ids of a text, of a conversation, or of ids."""
@@ -69,21 +92,31 @@ class Runtime:
             return tokens
         raise InputError("the prompt is empty, and this model has no token to begin a text with")
 
-    def request(
-        self,
-        prompt: list[int],
-        max_tokens: int | None,
-        sampling: SamplingOptions,
-        *,
-        stop: Sequence[str] = (),
-        special: bool = False,
-    ) -> Request:
-        if len(prompt) >= self.n_ctx:
-            sizes = f"the prompt has {len(prompt)} tokens, and the context holds {self.n_ctx} with the reply"
-            raise ContextOverflowError(sizes)
-        length = self.n_ctx if max_tokens is None else min(len(prompt) + max_tokens, self.n_ctx)
-        sampler = Sampler(sampling, self.tokenizer.end_of_generation)
-        return Request(prompt, length, sampler, self.tokenizer, stop=stop, special=special)
+    def request(self, prompt: list[int], sampling: SamplingOptions, options: GenerationOptions) -> Request:
+        lanes = self.lanes(prompt, sampling, options)
+        budget = min(self.room(lanes), options.max_tokens) if options.max_tokens >= 0 else self.room(lanes)
+        sampler = Sampler(sampling, self.tokenizer, prompt, self.n_ctx)
+        return Request(lanes, budget, sampler, self.tokenizer, stop=options.stops, special=options.special)
+
+    def lanes(self, prompt: list[int], sampling: SamplingOptions, options: GenerationOptions) -> list[Lane]:
+        """The prompt's lane, and the negative prompt's if there is guidance."""
+        prompts, negative = [prompt], options.cfg_negative_prompt
+        if sampling.cfg_scale != 1:
+            start = [self.tokenizer.bos] if self.tokenizer.bos is not None else prompt[-1:]
+            prompts.append(self.encode(negative) if negative is not None and len(negative) else start)
+        elif negative is not None:
+            _log.warning("the negative prompt has no effect at a guidance scale of 1")
+        lanes = [Lane(one, options.window(self.n_ctx, len(one), self.tokenizer.add_bos)) for one in prompts]
+        if self.room(lanes) <= 0:
+            longest = max(map(len, prompts))
+            raise ContextOverflowError(
+                f"the prompt has {longest} tokens, and the context holds {self.n_ctx} with the reply"
+            )
+        return lanes
+
+    def room(self, lanes: list[Lane]) -> int:
+        """How many more tokens the context takes."""
+        return min(sys.maxsize if isinstance(lane.window, Shift) else self.n_ctx - len(lane.tokens) for lane in lanes)
 
     def close(self) -> None:
         """Saves the dynamic n-gram cache, if it has a file."""

@@ -28,14 +28,14 @@ def random_weights(kind, outputs, inputs, rng):
 
 def multiply(kernel_set, kind, weights, x, *, threads=1, mapped=False):
     (rows, inputs), outputs = x.shape, len(weights)
-    executor = _native.Executor(kernel_set, threads, rows)
+    executor = _native.Executor(kernel_set, threads, rows, 0)
     matrix = (executor.mapped_matrix if mapped else executor.packed_matrix)(kind, outputs, inputs, weights)
     buffer = executor.buffer(inputs)
     executor.embed(matrix, buffer)
     executor.matmul("product", buffer, None, [(matrix, executor.select_outputs([buffer], outputs), None, None, None)])
     executor.allocate_pages(1)
     y = np.empty((rows, outputs), np.float32)
-    executor.run([-1] * rows, x, [(0, rows, [0] * rows)], list(range(rows)), y)
+    executor.run([-1] * rows, x, [(0, rows, [0] * rows, 0)], list(range(rows)), y)
     return y
 
 
@@ -94,7 +94,7 @@ def test_a_model_runs_with_any_type_mixed_in(tiny, tmp_path, kind):
 
 
 def test_sizes_are_checked_at_the_boundary():
-    executor = _native.Executor("portable", 1, 4)
+    executor = _native.Executor("portable", 1, 4, 0)
     data, floats = np.zeros(4 * 8 * 16, np.uint8), np.zeros((1, 8), np.float32)
     for arguments in (0, 8, 17, data), (0, -8, -16, data), (2, 8, 16, data), (99, 8, 16, data):
         with pytest.raises(ValueError, match=r"matrix|type"):
@@ -104,14 +104,34 @@ def test_sizes_are_checked_at_the_boundary():
     executor.matmul("product", x, None, [(matrix, executor.select_outputs([x], 8), None, None, None)])
     executor.allocate_pages(2)
     for cause, (tokens, spans, outputs) in {
-        "outside the vocabulary": ([8], [(0, 1, [0])], [0]),
-        "too few embedding rows": ([-1], [(0, 1, [0])], [0]),
-        "outside the pool": ([1], [(0, 1, [2])], [0]),
-        "too few pages": ([1], [(64, 1, [0])], [0]),
-        "do not add up": ([1, 1], [(0, 1, [0])], [0]),
-        "output rows": ([1], [(0, 1, [0])], [1]),
-        "too many": ([1] * 5, [(0, 5, [0])], [0]),
-        "wrong size": ([1, 1], [(0, 2, [0])], [0, 1]),
+        "outside the vocabulary": ([8], [(0, 1, [0], 0)], [0]),
+        "too few embedding rows": ([-1], [(0, 1, [0], 0)], [0]),
+        "outside the pool": ([1], [(0, 1, [2], 0)], [0]),
+        "too few pages": ([1], [(64, 1, [0], 0)], [0]),
+        "positions": ([1], [(0, 1, [0], 1)], [0]),
+        "do not add up": ([1, 1], [(0, 1, [0], 0)], [0]),
+        "output rows": ([1], [(0, 1, [0], 0)], [1]),
+        "too many": ([1] * 5, [(0, 5, [0], 0)], [0]),
+        "wrong size": ([1, 1], [(0, 2, [0], 0)], [0, 1]),
     }.items():
         with pytest.raises(ValueError, match=cause):
             executor.run(tokens, floats[:0], spans, outputs, floats)
+
+
+def test_cells_move_only_within_their_pages():
+    executor = _native.Executor("portable", 1, 4, 0)
+    x, turns = executor.buffer(16), np.ones(8, np.float32)
+    executor.attention(x, x, x, 16, 1.0, "f16", "f16", executor.buffer(16))
+    executor.allocate_pages(2)
+    executor.move_cells(0, turns, False, [0, 1], 64, 0, [-64] * 64)
+    for layer, frequencies, pages, source, target, count in [
+        (1, turns, [0], 1, 0, 1),
+        (0, turns, [2], 1, 0, 1),
+        (0, turns, [0], 60, 0, 5),
+        (0, turns, [0], 0, -1, 1),
+        (0, turns, [0], 0, 64, 1),
+        (0, turns, [0], 2**31 - 1, 0, 2),
+        (0, np.ones(9, np.float32), [0], 1, 0, 1),
+    ]:
+        with pytest.raises(ValueError, match=r"layer|page|cell|rope"):
+            executor.move_cells(layer, frequencies, False, pages, source, target, [0] * count)

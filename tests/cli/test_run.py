@@ -1,17 +1,15 @@
-import io
+import argparse
+import os
 import re
-import sys
 
 import pytest
 
 from forerun import LLM
+from forerun.backends.cpu import CpuBackend
+from forerun.cli import run
 
 GREEDY = "--temp", 0
-
-
-@pytest.fixture
-def typed(monkeypatch):
-    return lambda text: monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(text.encode())))
+FLAG = re.compile(r"(?:^|(?<=, )|(?<=,  )|(?<=,   )|(?<=,    ))--?[a-zA-Z][\w-]*")
 
 
 def test_a_completion_is_the_prompt_and_what_the_library_generates(forerun, smollm):
@@ -49,11 +47,143 @@ def test_colour_marks_the_accepted_tokens(forerun, smollm):
         (["-f", "absent.txt"], "absent.txt"),
         (["--top-p", "nan"], "top_p"),
         (["--draft", "off", "--spec-type", "ngram-cache"], "contradict"),
+        (["--grammar", 'root ::= a\na ::= ("x"'], "line 2"),
+        (["--grammar", "root ::= a\na ::= other"], "line 2"),
+        (["-j", "{\n,"], "line 2"),
+        (["-j", '{"type": "colour"}'], "colour"),
+        (["--chat-template", "\n{% if %}"], "line 2"),
+        (["--chat-template", "vicuna"], "chatml"),
+        (["-gan", 3, "-gaw", 16], "multiple"),
+        (["--samplers", "top_k;best"], "best"),
+        (["--sampling-seq", "kz"], "'z'"),
+        (["-l", "5"], "ID+BIAS"),
+        (["-l", "999+1", "-p", "a"], "999"),
+        (["--mirostat", 3], "mirostat"),
+        (["--rope-freq-base", -5], "rope_freq_base"),
+        (["--prompt-cache-all"], "--prompt-cache FILE"),
+        (["--prompt-cache", "x", "--prompt-cache-all", "-i"], "-i"),
+        (["-c", 256, "--context-shift", "--keep", 300, "-p", "~" * 254], "254"),
+        (["--adaptive-target", 0.5], "--adaptive-target is not supported"),
+        (["-Cr", "900-901"], "cores"),
         (["-lcs", "absent.ngrams"], "absent.ngrams"),
     ],
 )
 def test_a_mistake_is_one_line(forerun, tiny, arguments, message):
-    result = forerun("run", "-m", tiny(), "-no-cnv", *arguments)
+    result = forerun("run", "-m", tiny(), "-no-cnv", "--no-perf", *arguments)
     assert result.returncode
     assert message in result.stderr
-    assert len(result.stderr.splitlines()) == 1
+    assert len(result.stderr.strip().splitlines()) == 1
+
+
+def test_every_flag_of_llama_completion_is_known(llama_cpp):
+    usage = llama_cpp("completion", "--help").stdout
+    flags = {flag for line in usage.splitlines() if re.match(r"--?[a-zA-Z]", line) for flag in FLAG.findall(line[:40])}
+    parser = argparse.ArgumentParser()
+    run.configure(parser)
+    assert len(flags) > 200
+    assert {
+        flag for flag in flags if not any(known.startswith(flag) for known in parser._option_string_actions)
+    } == set()
+
+
+def test_a_flag_without_effect_is_named(forerun, tiny):
+    result = forerun("run", "-m", tiny(), "-no-cnv", "-p", "a", "-n", 1, "-ngl", 99, "-fa", "--mlock")
+    assert result.returncode == 0
+    assert all(f"{flag} has no effect" in result.stderr for flag in ("-ngl", "-fa", "--mlock"))
+
+
+def test_files_as_windows_saves_them(forerun, tiny, tmp_path):
+    texts = {"-f": "one\ntwo\n", "-sysf": "be\nbrief\n", "--grammar-file": "root ::= word+\n\nword ::= [a-z]\n"}
+    texts["--chat-template-file"] = "{% for m in messages %}\n{{ m.content }}\n{% endfor %}\n"
+
+    def output(encoding, newline):
+        for flag, text in texts.items():
+            (tmp_path / flag).write_text(text, encoding, newline=newline)
+        files = [part for flag in texts for part in (flag, tmp_path / flag)]
+        return forerun("run", "-m", tiny(), "-st", "-n", 9, "-s", 1, *files).stdout
+
+    assert output("utf-8-sig", "\r\n") == output("utf-8", "\n")
+    assert re.match(r"be\nbrief\none\ntwo\n[a-z]", output("utf-8", "\n"))
+
+
+def test_a_template_that_rewrites_history_is_followed_from_the_first_change(forerun, tiny, typed, monkeypatch):
+    template = (
+        "{% for m in messages %}<|im_start|>{{ m.content if m.role == 'user' else '...' }}<|im_end|>{% endfor %}"
+        "{% if add_generation_prompt %}<|im_start|>{% endif %}"
+    )
+    said, spans, run_step = ["~" * 70, "second", "third"], [], CpuBackend.run
+    monkeypatch.setattr(CpuBackend, "run", lambda self, batch: spans.extend(batch) or run_step(self, batch))
+    typed("\n".join(said))
+    forerun("run", "-m", tiny(), "--chat-template", template, "--grammar", 'root ::= "ok"', "--draft", "off")
+    llm = LLM(tiny())
+    prompts = [span for span in spans if len(span.tokens) > 1]
+    assert [llm.detokenize(span.tokens) for span in prompts] == [said[0], "...second", "...third"]
+    assert prompts[1].start == prompts[0].end
+
+
+def test_a_conversation_goes_on_across_shifts_whatever_the_steps(forerun, tiny, typed):
+    def talk(*options):
+        typed(("~" * 60 + "\n") * 8)
+        grammar = "root ::= [a-z]{40}"
+        return forerun(
+            "run", "-m", tiny(), "-c", 256, "--context-shift", "-s", 1, "--grammar", grammar, *options
+        ).stdout
+
+    assert len(re.findall(r"> [a-z]{40}\n", talk())) == 8
+    assert talk() == talk("--draft", "off", "-ub", 7, "-t", 1, "-tb", 3, "--poll", 0)
+
+
+class TestPromptCache:
+    @pytest.fixture
+    def cached(self, forerun, tiny, tmp_path):
+        def run(prompt, *options, model=None):
+            arguments = "-no-cnv", "-p", prompt, "-n", 9, "-s", 2, "--ignore-eos", "--prompt-cache", tmp_path / "state"
+            return forerun("run", "-m", model or tiny(), *arguments, *options)
+
+        return run
+
+    @staticmethod
+    def evaluated(result):
+        return int(re.search(r"prompt eval time.*/ +(\d+) tokens", result.stderr)[1])
+
+    def test_resumed_output_equals_fresh_output(self, cached, tmp_path):
+        fresh = cached("~" * 100, "--prompt-cache-ro")
+        assert not (tmp_path / "state").exists()
+        results = [cached("~" * 90), cached("~" * 100), cached("~" * 100), cached("")]
+        assert [self.evaluated(result) for result in results] == [91, 11, 1, 1]
+        assert [result.stdout for result in results[1:]] == [fresh.stdout] * 3
+
+    def test_all_saves_the_output_too(self, cached):
+        first = cached("~" * 20, "--prompt-cache-all")
+        assert "matches 28 of the prompt's 28" in cached("").stderr
+        assert first.returncode == 0
+
+    def test_other_settings_recompute_once(self, cached):
+        fresh = cached("~" * 70, "-ctk", "q8_0", "--prompt-cache-ro")
+        cached("~" * 70)
+        again, then = cached("", "-ctk", "q8_0"), cached("", "-ctk", "q8_0")
+        assert ("evaluating its tokens again" in again.stderr, "again" in then.stderr) == (True, False)
+        assert again.stdout == then.stdout == fresh.stdout
+
+    def test_a_file_that_cannot_be_used_is_named_and_left_alone(self, cached, tiny, tmp_path):
+        cached("~" * 70)
+        good = (tmp_path / "state").read_bytes()
+        for content, model, cause in [
+            (good, tiny(weights="Q4_0"), "another model"),
+            (good[:-100], None, "cut"),
+            (good[:70] + b"?" + good[71:], None, "checksum"),
+            (good[:-50] + b"??" + good[-48:], None, "checksum"),
+            (b"nsgg" + bytes(99), None, "llama.cpp"),
+            (b"my notes", None, "not a saved state"),
+        ]:
+            (tmp_path / "state").write_bytes(content)
+            result = cached("~" * 80, model=model)
+            assert (result.returncode, cause in result.stderr) == (1, True)
+            assert (tmp_path / "state").read_bytes() == content
+
+    def test_a_failed_save_leaves_the_old_state_whole(self, cached, tmp_path, monkeypatch):
+        cached("~" * 70)
+        good = (tmp_path / "state").read_bytes()
+        monkeypatch.setattr(os, "fsync", lambda _: os.close(-1))
+        assert "cannot be saved" in cached("~" * 80).stderr
+        assert [path.read_bytes() for path in tmp_path.iterdir()] == [good]

@@ -11,7 +11,7 @@ def settle(cost, chances, rows=None):
     """Runs many steps, and returns the usual length of each request's draft."""
     policy, lengths, rows = DraftPolicy(), [], rows or len(chances)
     for _ in range(300):
-        drafts = policy.choose([repeat((7, chance), 16) for chance in chances], rows, 100)
+        drafts = policy.choose([repeat((7, chance), 16) for chance in chances], rows, 100, [1] * len(chances))
         policy.record(rows + sum(map(len, drafts)), cost(rows + sum(map(len, drafts))))
         lengths.append([len(draft) for draft in drafts])
     return max(lengths[-50:], key=lengths[-50:].count)
@@ -50,4 +50,4 @@ def test_the_likelier_request_gets_the_rows():
 
 
 def test_certain_guesses_are_checked_as_far_as_there_is_room():
-    assert DraftPolicy().choose([repeat((7, 1.0))], 1, 3) == [[7, 7, 7]]
+    assert DraftPolicy().choose([repeat((7, 1.0))], 1, 3, [1]) == [[7, 7, 7]]

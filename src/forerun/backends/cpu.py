@@ -1,8 +1,10 @@
 """The CPU backend: describes a program to the native executor once, and then runs each step in one call."""
 
 import os
+from collections.abc import Sequence
 
 import numpy as np
+from numpy.typing import NDArray
 
 from forerun import _native
 from forerun.backends.fusion import Products, Stage, fuse, results
@@ -16,16 +18,21 @@ from forerun.graph.ops import Floats, Op
 from forerun.graph.program import Program
 
 _MOST_PAGES = 1 << 18
-_NO_EMBEDDINGS = np.empty(0, np.float32)
+_PROMPT_ROWS = 32  # a larger step is bound by arithmetic, not by memory
+_REVISION = 1  # raise it with any change to the bits or the layout of a page, so that saved states are recomputed
+_EMPTY = np.empty(0, np.float32)
 
 
 class CpuBackend:
     def __init__(self, program: Program, options: BackendOptions) -> None:
         self.kernel_set = os.environ.get("FORERUN_ISA", "").strip().lower() or _native.kernel_sets()[-1]
         self.threads = options.threads or usable_cores()
-        self._vocab_size = program.vocab_size
+        self.arithmetic = f"cpu {_REVISION} {options.key_type} {options.value_type}"
+        self._batch_threads = options.batch_threads or self.threads
+        self._vocab_size, self._states = program.vocab_size, list(program.states.values())
         try:
-            self.executor = _native.Executor(self.kernel_set, self.threads, options.step_rows)
+            threads = max(self.threads, self._batch_threads)
+            self.executor = _native.Executor(self.kernel_set, threads, options.step_rows, options.spin_microseconds)
             _Builder(self.executor, program, options).build()
         except ValueError as error:
             raise InputError(str(error)) from None
@@ -48,13 +55,22 @@ class CpuBackend:
             outputs += (len(tokens) + offset for offset in span.outputs)
             tokens += span.tokens
         given = [span.embeddings for span in batch if span.embeddings is not None]
-        spans = [(span.start, len(span.tokens), span.sequence.pages) for span in batch]
+        spans = [(span.start, len(span.tokens), span.sequence.pages, span.sequence.lag) for span in batch]
         logits = np.empty((len(outputs), self._vocab_size), np.float32)
-        self.executor.run(tokens, np.concatenate(given) if given else _NO_EMBEDDINGS, spans, outputs, logits)
+        self.executor.use_threads(self._batch_threads if len(tokens) > _PROMPT_ROWS else self.threads)
+        self.executor.run(tokens, np.concatenate(given) if given else _EMPTY, spans, outputs, logits)
         return logits
 
     def copy_page(self, source: int, target: int) -> None:
         self.executor.copy_page(source, target)
+
+    def page(self, index: int) -> NDArray[np.uint8]:
+        return self.executor.page(index)
+
+    def move_cells(self, pages: Sequence[int], source: int, target: int, deltas: Sequence[int]) -> None:
+        for layer, state in enumerate(self._states):
+            rotation = state.rotation or ops.Rotation(_EMPTY, interleaved=False)
+            self.executor.move_cells(layer, rotation.frequencies, rotation.interleaved, pages, source, target, deltas)
 
 
 class _Builder:

@@ -1,8 +1,11 @@
 """The slow, clear twin of every op, in NumPy. It quantises no activations and makes no promise about bits."""
 
 from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
+from numpy.typing import NDArray
 
 from forerun.graph import ops
 from forerun.graph.backend import PAGE_TOKENS, BackendOptions, pages_for
@@ -14,19 +17,41 @@ from forerun.graph.program import Program
 class ReferenceBackend:
     """Keeps keys and values as float32, whatever the options say."""
 
+    arithmetic = "reference"
+
     def __init__(self, program: Program, options: BackendOptions) -> None:
         self._program = program
         self.page_count = 16 * pages_for(options.n_ctx)
-        self._pages: dict[int, dict[tuple[Op, int], Floats]] = defaultdict(dict)  # (layer, slot) -> key and value
+        self._columns: dict[Op, slice] = {}  # of a cell, which holds each layer's keys and then its values
+        width = 0
+        for op, state in program.states.items():
+            self._columns[op] = slice(width, width := width + 2 * state.heads * state.head_size)
+        self._pages: dict[int, Floats] = defaultdict(lambda: np.zeros((PAGE_TOKENS, width), np.float32))
 
     def run(self, batch: Batch) -> Floats:
         return np.concatenate([self._run_span(span) for span in batch])
 
     def copy_page(self, source: int, target: int) -> None:
-        self._pages[target] = dict(self._pages[source])
+        self._pages[target] = self._pages[source].copy()
+
+    def page(self, index: int) -> NDArray[np.uint8]:
+        return self._pages[index].reshape(-1).view(np.uint8)
+
+    def move_cells(self, pages: Sequence[int], source: int, target: int, deltas: Sequence[int]) -> None:
+        for index, delta in enumerate(deltas):
+            cell = self._cell(pages, target + index)
+            cell[:] = self._cell(pages, source + index)
+            for op, state in self._program.states.items():
+                if state.rotation:
+                    keys = cell[self._columns[op]].reshape(2, state.heads, state.head_size)[:1]
+                    keys[:] = _rope(keys, np.array([delta]), replace(state.rotation, scale=1.0))
+
+    def _cell(self, pages: Sequence[int], index: int) -> Floats:
+        cell: Floats = self._pages[pages[index // PAGE_TOKENS]][index % PAGE_TOKENS]
+        return cell
 
     def _run_span(self, span: Span) -> Floats:
-        positions = np.arange(span.start, span.end)
+        positions = np.arange(span.start, span.end) - span.sequence.lag
         values: dict[Op, Floats] = {}
         for op in self._program.ops:
             match op:
@@ -54,11 +79,11 @@ class ReferenceBackend:
         self, op: ops.Attention, pages: list[int], start: int, query: Floats, key: Floats, value: Floats
     ) -> Floats:
         rows, end = len(query), start + len(query)
-        cells = [(self._pages[pages[index // PAGE_TOKENS]], (op, index % PAGE_TOKENS)) for index in range(end)]
-        for (page, cell), pair in zip(cells[start:], np.stack([key, value], axis=1), strict=True):
-            page[cell] = pair
+        cells = [self._cell(pages, index)[self._columns[op]].reshape(2, -1) for index in range(end)]
+        for cell, pair in zip(cells[start:], np.stack([key, value], axis=1), strict=True):
+            cell[:] = pair
         heads = self._program.states[op].heads
-        keys, values = np.stack([page[cell] for page, cell in cells], axis=1).reshape(2, end, heads, op.head_size)
+        keys, values = np.stack(cells, axis=1).reshape(2, end, heads, op.head_size)
         # r: row, t: token, h: key head, g: query head within its group, d: dimension
         scores = np.einsum("rhgd,thd->hgrt", query.reshape(rows, heads, -1, op.head_size), keys) * op.scale
         scores[..., np.arange(end) > np.arange(start, end)[:, None]] = -np.inf

@@ -41,9 +41,10 @@ def _parse(argv: Sequence[str]) -> argparse.Namespace:
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Runs one command and returns its exit status."""
-    log, handler = logging.getLogger("forerun"), logging.StreamHandler()
+    log = logging.getLogger("forerun")
+    handlers = set(log.handlers)
     log.setLevel(logging.INFO)
-    log.addHandler(handler)
+    log.addHandler(logging.StreamHandler())
     try:
         args = _parse(sys.argv[1:] if argv is None else argv)
         args.run(args)
@@ -58,5 +59,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         print("\nInterrupted by user", file=sys.stderr)
         return 130
     finally:
-        log.removeHandler(handler)
+        for added in set(log.handlers) - handlers:  # --log-file adds one too
+            log.removeHandler(added)
+            added.close()
     return 0

@@ -15,7 +15,6 @@ import numpy as np
 
 from forerun.cli.options import add_backend_options, at_least, backend_options
 from forerun.drafting.options import DraftOptions
-from forerun.engine.context import Context
 from forerun.engine.sequence import Sequence
 from forerun.errors import InputError
 from forerun.graph.ops import MatMul
@@ -77,7 +76,7 @@ def run(args: argparse.Namespace) -> None:
 def _measure(runtime: Runtime, tests: list[_Test], repetitions: int) -> None:
     """The tests take turns, so that a noisy moment does not fall on one alone. The first round only warms up."""
     tokens = np.random.default_rng(0).integers(runtime.limits.vocab_size, size=runtime.n_ctx).tolist()
-    with Context(runtime.engine) as context:
+    with runtime.context() as context:
         sequence, batch = context.sequence(), context.batch()
 
         def step(sequence: Sequence, count: int, outputs: int) -> np.ndarray:

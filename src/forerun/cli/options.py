@@ -41,6 +41,8 @@ def add_backend_options(parser: argparse.ArgumentParser) -> None:
     add_model_option(parser)
     add = parser.add_argument_group("engine").add_argument
     add("-t", "--threads", type=at_least(-1), default=-1, metavar="N", help="default: the cores that we may use")
+    add("-tb", "--threads-batch", type=at_least(-1), default=-1, metavar="N", help="threads for prompts (as -t)")
+    add("--poll", type=int, choices=range(101), default=50, metavar="0..100", help="busy waiting, in 10 µs (50)")
     add("-ub", "--ubatch-size", type=at_least(1), default=512, metavar="N", help="most tokens in a step (512)")
     add("-b", "--batch-size", type=at_least(1), default=2048, metavar="N", help="a further cap on -ub (2048)")
     for flag, part in ("k", "keys"), ("v", "values"):
@@ -52,6 +54,7 @@ def add_backend_options(parser: argparse.ArgumentParser) -> None:
         action=argparse.BooleanOptionalAction,
         help="keep the weights in memory in the kernels' layout (default: as many as fit)",
     )
+    add("-nr", action="store_false", dest="repack", default=None, help=argparse.SUPPRESS)
 
 
 def backend_options(args: argparse.Namespace, n_ctx: int) -> "BackendOptions":
@@ -61,6 +64,8 @@ def backend_options(args: argparse.Namespace, n_ctx: int) -> "BackendOptions":
         n_ctx=n_ctx,
         step_rows=min(args.ubatch_size, args.batch_size),
         threads=args.threads if args.threads > 0 else None,
+        batch_threads=args.threads_batch if args.threads_batch > 0 else None,
+        spin_microseconds=10 * args.poll,
         key_type=args.cache_type_k,
         value_type=args.cache_type_v,
         cache_bytes=args.cache_ram and args.cache_ram << 20,

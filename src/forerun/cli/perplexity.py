@@ -11,7 +11,6 @@ from numpy.typing import NDArray
 from forerun.cli.options import add_backend_options, at_least, backend_options
 from forerun.cli.prompts import add_prompt_options, read_prompt
 from forerun.drafting.options import DraftOptions
-from forerun.engine.context import Context
 from forerun.errors import InputError, ModelError
 from forerun.runtime import Runtime
 
@@ -66,7 +65,7 @@ def run(args: argparse.Namespace) -> None:
 def _losses(runtime: Runtime, chunk: list[int]) -> NDArray[np.float64]:
     """Minus the log-probability of each token in the chunk's second half. The first half is only context."""
     losses = []
-    with Context(runtime.engine) as context:
+    with runtime.context() as context:
         sequence, batch = context.sequence(), context.batch()
         for first in range(len(chunk) // 2, len(chunk) - 1, _SCORED_AT_ONCE):
             end = min(first + _SCORED_AT_ONCE, len(chunk) - 1)

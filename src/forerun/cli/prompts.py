@@ -11,10 +11,12 @@ _ESCAPE = re.compile(rb"""\\(?:x([0-9a-fA-F]{2})|([nrt'"\\]))""")
 _NAMED = {b"n": b"\n", b"r": b"\r", b"t": b"\t"}
 
 
-def add_prompt_options(parser: argparse.ArgumentParser) -> None:
+def add_prompt_options(parser: argparse.ArgumentParser, *, binary: bool = False) -> None:
     source = parser.add_mutually_exclusive_group()
     source.add_argument("-p", "--prompt", metavar="TEXT", help="the text")
     source.add_argument("-f", "--file", type=Path, help="a UTF-8 file that holds the text")
+    if binary:
+        source.add_argument("-bf", "--binary-file", type=Path, metavar="FILE", help="the same, read byte for byte")
     parser.add_argument(
         "-e",
         "--escape",
@@ -25,22 +27,25 @@ def add_prompt_options(parser: argparse.ArgumentParser) -> None:
 
 
 def read_prompt(args: argparse.Namespace, *, verbatim: bool = False) -> str | None:
-    """The text of -p or -f, if either was given.
-
-    Unless `verbatim`, a file loses its byte order mark, the CR of each CRLF, and one final newline.
-    """
+    """The text of -p or -f, if either was given."""
     if args.file is not None:
-        try:
-            text = decode_text(args.file.read_bytes(), str(args.file))
-        except OSError as error:
-            raise InputError(f"{args.file}: {error.strerror}") from None
-        if not verbatim:
-            text = text.removeprefix("\ufeff").replace("\r\n", "\n").removesuffix("\n")
+        text = read_text(args.file, verbatim=verbatim)
+    elif getattr(args, "binary_file", None):
+        text = read_text(args.binary_file, verbatim=True)
     elif args.prompt is not None:
         text = decode_text(os.fsencode(args.prompt), "the prompt")
     else:
         return None
     return expand_escapes(text) if args.escape else text
+
+
+def read_text(path: Path, *, verbatim: bool = False) -> str:
+    """Unless `verbatim`, a file loses its byte order mark, the CR of each CRLF, and one final newline."""
+    try:
+        text = decode_text(path.read_bytes(), str(path))
+    except OSError as error:
+        raise InputError(f"{path}: {error.strerror}") from None
+    return text if verbatim else text.removeprefix("\ufeff").replace("\r\n", "\n").removesuffix("\n")
 
 
 def expand_escapes(text: str) -> str:

@@ -2,23 +2,46 @@
 
 import os
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Literal
 
 from forerun.engine.request import Timings
 
-_COLOURS = {"prompt": "\x1b[33m", "drafted": "\x1b[34m"}
+Kind = Literal["prompt", "input", "output", "drafted"]
+
+_COLOURS = {"prompt": "\x1b[33m", "input": "\x1b[1;32m", "drafted": "\x1b[34m"}
+_LONGEST_LINE = 2000  # characters that are remembered
 
 
 class Terminal:
     def __init__(self, colour: str) -> None:
-        self._coloured = colour == "on" or (colour == "auto" and sys.stdout.isatty() and not os.environ.get("NO_COLOR"))
+        self.coloured = colour == "on" or (colour == "auto" and sys.stdout.isatty() and not os.environ.get("NO_COLOR"))
+        # Unasked, colour must not speckle the answer.
+        self._colours = {kind: code for kind, code in _COLOURS.items() if kind != "drafted" or colour == "on"}
+        self.line = ""  # what stands before the cursor
 
-    def write(self, text: str, kind: Literal["prompt", "output", "drafted"] = "output") -> None:
-        if text and self._coloured and kind in _COLOURS:
-            text = f"{_COLOURS[kind]}{text}\x1b[0m"
-        sys.stdout.buffer.write(text.encode())
-        sys.stdout.buffer.flush()
+    def write(self, text: str, kind: Kind = "output") -> None:
+        if text:
+            self.line = (self.line + text).rpartition("\n")[2][-_LONGEST_LINE:]
+            with self.colour(kind):
+                _put(text)
+
+    @contextmanager
+    def colour(self, kind: Kind) -> Iterator[None]:
+        if not self.coloured or kind not in self._colours:
+            yield
+            return
+        _put(self._colours[kind])
+        try:
+            yield
+        finally:
+            _put("\x1b[0m")
+
+
+def _put(text: str) -> None:
+    sys.stdout.buffer.write(text.encode())
+    sys.stdout.buffer.flush()
 
 
 def timing_report(load_seconds: float, turns: Sequence[Timings]) -> str:

@@ -59,10 +59,13 @@ class DraftPolicy:
         self._costs.record(rows, max(seconds, 1e-9))
         self._steps_since_plain += 1
 
-    def choose(self, proposals: Sequence[Iterator[tuple[int, float]]], rows: int, room: int) -> list[list[int]]:
+    def choose(
+        self, proposals: Sequence[Iterator[tuple[int, float]]], rows: int, room: int, widths: Sequence[int]
+    ) -> list[list[int]]:
         """Takes guesses, likeliest first, while each raises the rate of a step that already has `rows` rows.
 
         One rule covers a lone request and a busy batch: where a row is dear, only a near-certain guess pays for it.
+        `widths` says how many rows one guess takes, for each proposal.
         """
         drafts: list[list[int]] = [[] for _ in proposals]
         offers: list[tuple[float, int, int]] = []  # minus the chance that the token is reached and right, whose, token
@@ -73,21 +76,21 @@ class DraftPolicy:
             if guess := next(proposals[index], None):
                 heapq.heappush(offers, (-reach * guess[1], index, guess[0]))
 
-        def pays(chance: float, delay: float = 0.0) -> bool:
+        def pays(chance: float, index: int, delay: float = 0.0) -> bool:
             if chance >= 1 or only_certain:
                 return chance >= 1
             cost = self._costs.seconds(rows)
-            extra = self._costs.seconds(rows + 1) - cost + delay
-            return chance * (cost + time.perf_counter() - started) > (expected + known - len(proposals)) * extra
+            extra = self._costs.seconds(rows + widths[index]) - cost + delay
+            return chance * (cost + time.perf_counter() - started) > (expected + known - sum(widths)) * extra
 
         for index in range(len(proposals) if room > 0 else 0):
             ask(index, 1.0)
-        while offers and rows - known < room and pays(-offers[0][0]):
+        while offers and rows - known + widths[offers[0][1]] <= room and pays(-offers[0][0], offers[0][1]):
             negated, index, token = heapq.heappop(offers)
             drafts[index].append(token)
-            rows, expected = rows + 1, expected - negated
+            rows, expected = rows + widths[index], expected - negated
             seconds_per_guess = (time.perf_counter() - started) / (rows - known + len(offers))
-            if pays(-negated, seconds_per_guess):  # the next guess can be no likelier, and asking for it takes time
+            if pays(-negated, index, seconds_per_guess):  # the next guess is no likelier, and asking takes time
                 ask(index, -negated)
         if rows == known:
             self._steps_since_plain = 0

@@ -10,7 +10,7 @@ Odds = dict[int, float]  # a few tokens with their probabilities, likeliest firs
 Key = tuple[int, ...]
 
 _KEPT = 6
-_MOST_KEYS = 100_000  # under 100 MB; past it, the key that was written longest ago goes
+_MOST_KEYS = 40_000  # about 25 MB; past it, the key that was written longest ago goes
 _UNKNOWN: tuple[int, Odds] = 0, {}
 
 

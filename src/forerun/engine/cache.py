@@ -38,15 +38,35 @@ class Cache:
     def reserve(self, ends: Mapping[Sequence, int]) -> None:
         """Lets each sequence write from its committed length up to its end, or raises and changes none of them."""
         while self._pages_needed(ends) > len(self._free):
-            if not self._evict(ends):
-                size = self._page_count * PAGE_TOKENS
-                raise CacheFullError(f"the KV cache of {size} tokens is full: release a sequence or raise its cap")
+            self._evict(ends)
         for sequence, end in ends.items():
-            if (shared := self._page_to_copy(sequence)) is not None:
-                own = sequence.pages[len(sequence) // PAGE_TOKENS] = self._allocate()
-                self._copy_page(shared, own)
-                self._drop([shared])
+            if self._page_to_copy(sequence) is not None:
+                self._unshare(sequence, len(sequence) // PAGE_TOKENS)
             sequence.pages += [self._allocate() for _ in range(len(sequence.pages), pages_for(end))]
+
+    def edit(self, sequence: Sequence, first: int) -> None:
+        """Lets a sequence rewrite its cells from index `first` on. It will publish no more pages."""
+        for at in reversed(range(first // PAGE_TOKENS, len(sequence.pages))):
+            page = sequence.pages[at]
+            if self._users[page] == 1 and self._index.is_leaf(page):
+                self._forget(page)
+            elif self._users[page] > 1 or page in self._index:
+                while not self._free:
+                    self._evict(())
+                self._unshare(sequence, at)
+            sequence.published = min(sequence.published, at)
+        sequence.edited = True
+
+    def allocate(self, tokens: list[int]) -> Sequence:
+        """A new sequence with these tokens committed, whose pages the caller must fill."""
+        sequence = self.start()
+        try:
+            self.reserve({sequence: len(tokens)})
+        except CacheFullError:
+            self.release(sequence)
+            raise
+        sequence.tokens = tokens[:]
+        return sequence
 
     def commit(self, sequence: Sequence, count: int) -> None:
         """Keeps the first `count` pending tokens and forgets the others."""
@@ -68,7 +88,7 @@ class Cache:
         while sequence.published < (pages_for(len(sequence)) if finished else len(sequence) // PAGE_TOKENS):
             at = sequence.published
             tokens = tuple(sequence.tokens[at * PAGE_TOKENS : (at + 1) * PAGE_TOKENS])
-            if EMBEDDED in tokens:
+            if sequence.edited or EMBEDDED in tokens:
                 break
             parent, own = sequence.pages[at - 1] if at else ROOT, sequence.pages[at]
             shared, known = self._index.closest(parent, tokens)
@@ -77,10 +97,8 @@ class Cache:
                 self._users[known] += 1
                 self._drop([own])
             else:
-                if shared and shared == self._index.length(
-                    known
-                ):  # the end of an earlier turn, which this page extends
-                    self._forget(known)
+                if shared and shared == self._index.length(known):
+                    self._forget(known)  # the end of an earlier turn, which this page extends
                 self._index.add(parent, tokens, own)
             sequence.published += 1
 
@@ -117,14 +135,20 @@ class Cache:
         copies = sum(n - (n == self._users[page] and page not in self._index) for page, n in writers.items())
         return copies + sum(max(pages_for(end) - len(sequence.pages), 0) for sequence, end in ends.items())
 
-    def _evict(self, writers: Iterable[Sequence]) -> bool:
+    def _evict(self, writers: Iterable[Sequence]) -> None:
         """Forgets the least recently used page. Failing that, one that only forces a writer to make a copy."""
         copied = {page for page in map(self._page_to_copy, writers) if page is not None and self._users[page] == 1}
         unused = (page for page in self._index.leaves() if page not in self._users)
         victim = next(chain(unused, (page for page in self._index.leaves() if page in copied)), None)
-        if victim is not None:
-            self._forget(victim)
-        return victim is not None
+        if victim is None:
+            size = self._page_count * PAGE_TOKENS
+            raise CacheFullError(f"the KV cache of {size} tokens is full: release a sequence or raise its cap")
+        self._forget(victim)
+
+    def _unshare(self, sequence: Sequence, at: int) -> None:
+        shared, sequence.pages[at] = sequence.pages[at], self._allocate()
+        self._copy_page(shared, sequence.pages[at])
+        self._drop([shared])
 
     def _forget(self, leaf: int) -> None:
         self._index.remove(leaf)

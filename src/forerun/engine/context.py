@@ -1,10 +1,14 @@
 """The low-level interface, for people who write their own loop."""
 
-from collections.abc import Iterator
+import os
+from collections.abc import Callable, Iterator
+from collections.abc import Sequence as Items
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Self
 
 from forerun.engine.engine import Engine
+from forerun.engine.saved import Identity, read_state, write_state
 from forerun.engine.sequence import Sequence
 from forerun.errors import InputError
 from forerun.graph.batch import Batch
@@ -14,7 +18,8 @@ from forerun.graph.ops import Floats
 class Context:
     """Sequences in the model's KV pool. Closing the context releases them all."""
 
-    def __init__(self, engine: Engine) -> None:
+    def __init__(self, engine: Engine, identity: Callable[[], Identity]) -> None:
+        self._identity = identity
         self._engine: Engine | None = engine
         self._sequences: set[Sequence] = set()
 
@@ -24,10 +29,22 @@ class Context:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def sequence(self) -> Sequence:
-        """A new, empty sequence. `len` gives its committed length."""
+    def sequence(self, prefix: Items[int] = ()) -> Sequence:
+        """A new sequence, with as much of `prefix` as earlier requests left in the cache. `len` says how much."""
         with self._turn() as engine:
-            return self._own(engine.runner.cache.start())
+            engine.sweep()
+            return self._own(engine.runner.cache.start(engine.runner.limits.token_ids(prefix) if len(prefix) else []))
+
+    def save(self, sequence: Sequence, path: str | os.PathLike[str]) -> None:
+        """Writes the committed tokens and their keys and values. The file is replaced in one step."""
+        with self._turn(sequence) as engine:
+            write_state(Path(path), engine.runner, self._identity(), sequence)
+
+    def load(self, path: str | os.PathLike[str]) -> Sequence:
+        """A new sequence from a saved one. Later requests whose prompts begin alike reuse it too."""
+        with self._turn() as engine:
+            engine.sweep()
+            return self._own(read_state(Path(path), engine.runner, self._identity()))
 
     def batch(self, capacity: int | None = None) -> Batch:
         """An empty batch, by default with room for a whole context."""

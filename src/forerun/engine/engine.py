@@ -4,15 +4,19 @@ import time
 from collections.abc import Generator, Iterator
 from collections.abc import Sequence as Items
 
+import numpy as np
+
 from forerun.drafting.policy import DraftPolicy
 from forerun.drafting.protocols import DraftSession, DraftSource
 from forerun.engine.request import Completion, Piece, Request
 from forerun.engine.runner import Runner
 from forerun.engine.scheduler import Scheduler
 from forerun.engine.turns import Turns
-from forerun.errors import ModelError
+from forerun.errors import ForerunError
 from forerun.graph.batch import Batch
 from forerun.graph.ops import Floats
+
+_NO_ROWS = np.empty((0, 0), np.float32)
 
 
 class Engine:
@@ -20,9 +24,9 @@ class Engine:
 
     def __init__(self, runner: Runner, drafts: DraftSource | None = None, longest_draft: int = 16) -> None:
         self.runner, self.turns = runner, Turns()
-        self._scheduler = Scheduler(runner.cache, runner.step_rows)
+        self._scheduler = Scheduler(runner)
         self._drafts, self._longest_draft, self._policy = drafts, longest_draft, DraftPolicy()
-        self._sessions: dict[Request, DraftSession] = {}
+        self._sessions: dict[Request, tuple[DraftSession, int]] = {}  # and the tokens dropped before it began
 
     def complete(self, requests: Items[Request]) -> list[Completion]:
         self._scheduler.waiting.extend([request for request in requests if not request.outcome])
@@ -52,7 +56,7 @@ class Engine:
         for request in [request for request in self._scheduler.running if request.outcome or request.cancelled]:
             self._scheduler.retire(request)
         for request in [request for request in self._sessions if request.outcome or request.cancelled]:
-            self._sessions.pop(request).finish(request.tokens)
+            self._end_session(request)
 
     def _wait(self, request: Request) -> Completion:
         self.turns.work_until(lambda: request.outcome, self._step)
@@ -63,61 +67,66 @@ class Engine:
         if not (rows := self._scheduler.plan()):
             return
         drafts = self._draft(rows)
-        batch = Batch(self.runner.limits, self.runner.step_rows)
-        for request, count in rows.items():
-            sequence, draft = self._scheduler.running[request], drafts.get(request, [])
-            end = len(sequence) + count
-            outputs = 1 + len(draft) if end == len(request.tokens) else 0
-            batch.add(sequence, request.tokens[len(sequence) : end] + draft, outputs)
+        known = sum(map(sum, rows.values()))
+        batch = Batch(self.runner.limits, max(known, self.runner.step_rows))
+        for request, counts in rows.items():
+            draft = drafts.get(request, [])
+            for lane, count in zip(request.lanes, counts, strict=True):
+                if count:
+                    tokens = lane.tokens[len(lane.sequence) : len(lane.sequence) + count]
+                    batch.add(lane.sequence, tokens + draft, 1 + len(draft) if count == lane.backlog else 0)
 
         started = time.perf_counter()
         logits = self.runner.decode(batch)
-        if len(drafts) == len(batch) - sum(map(len, drafts.values())):  # no prompt took part
+        if len(drafts) == len(rows):  # no prompt took part
             self._policy.record(len(batch), time.perf_counter() - started)
 
-        for request, count in rows.items():
-            sequence = self._scheduler.running[request]
-            accepted = self._sample(request, drafts.get(request, []), logits[sequence])
-            self.runner.cache.commit(sequence, count + accepted)
-            self.runner.cache.publish(sequence)
+        for request, counts in rows.items():
+            outputs = [logits.get(lane.sequence, _NO_ROWS) for lane in request.lanes]
+            accepted = self._sample(request, drafts.get(request, []), outputs)
+            for lane, count in zip(request.lanes, counts, strict=True):
+                self.runner.cache.commit(lane.sequence, count + accepted)
+                self.runner.cache.publish(lane.sequence)
         self.sweep()
 
-    def _draft(self, rows: dict[Request, int]) -> dict[Request, list[int]]:
+    def _draft(self, rows: dict[Request, list[int]]) -> dict[Request, list[int]]:
         """A draft, perhaps empty, for each request that is past its prompt."""
         if not self._drafts:
             return {}
-        ready = [request for request, count in rows.items() if count == 1 and request in self._sessions]
-        ready = [request for request in ready if len(self._scheduler.running[request]) + 1 == len(request.tokens)]
-        known = sum(rows.values())
-        chosen = self._policy.choose(list(map(self._guesses, ready)), known, self.runner.step_rows - known)
+        for request, (_, dropped) in list(self._sessions.items()):
+            if dropped != request.lanes[0].dropped:
+                self._end_session(request)  # its text has shifted, and a new session will read what is left
+        ready = [request for request in rows if request in self._sessions and request.is_decoding]
+        known, widths = sum(map(sum, rows.values())), [len(request.lanes) for request in ready]
+        chosen = self._policy.choose(list(map(self._guesses, ready)), known, self.runner.step_rows - known, widths)
         return {
             request: draft if draft and self._scheduler.reserve(request, len(draft)) else []
             for request, draft in zip(ready, chosen, strict=True)
         }
 
     def _guesses(self, request: Request) -> Iterator[tuple[int, float]]:
-        limit = min(self._longest_draft, request.max_length - len(request.tokens) - 1)
+        limit = min(self._longest_draft, request.budget - 1, *(lane.room - 1 for lane in request.lanes))
         try:
             if limit > 0:
-                yield from self._sessions[request].propose(request.tokens, limit)
+                yield from self._sessions[request][0].propose(request.tokens, limit)
         except Exception as error:  # a user's drafter; its failure belongs to this request, whoever runs the step
             request.outcome = error
 
-    def _sample(self, request: Request, draft: list[int], logits: Floats) -> int:
+    def _sample(self, request: Request, draft: list[int], logits: list[Floats]) -> int:
         """Samples each row as if it had had a step of its own, until a token differs from the draft.
 
         Returns how many drafted tokens to commit. The request's last token is never among them, as in plain decoding.
         """
-        if request.outcome or not len(logits):
+        if request.outcome or not len(logits[0]):
             return 0
         if self._drafts and request not in self._sessions:
-            self._sessions[request] = self._drafts.begin()
+            self._sessions[request] = self._drafts.begin(), request.lanes[0].dropped
         known = len(request.tokens)
         request.timings.draft_n += len(draft)
-        for row, guess in zip(logits, [*draft, None], strict=True):
+        for index, guess in enumerate([*draft, None]):
             try:
-                token = request.sampler.sample(row)
-            except ModelError as error:
+                token = request.sampler.sample(*(rows[index] for rows in logits))
+            except ForerunError as error:
                 request.outcome = error
                 return 0
             request.emit(token, drafted=token == guess)
@@ -125,5 +134,8 @@ class Engine:
                 break
         accepted = len(request.tokens) - known - 1
         if self._drafts:
-            self._sessions[request].observe(request.tokens, draft, accepted, logits)
+            self._sessions[request][0].observe(request.tokens, draft, accepted, logits[0])
         return accepted
+
+    def _end_session(self, request: Request) -> None:
+        self._sessions.pop(request)[0].finish(request.tokens)

@@ -32,6 +32,9 @@ class PrefixIndex:
     def length(self, page: int) -> int:
         return len(self._nodes[page].tokens)
 
+    def is_leaf(self, page: int) -> bool:
+        return page in self._nodes and not self._nodes[page].children
+
     def leaves(self) -> Iterator[int]:
         """The pages that can be removed, least recently used first."""
         return (page for page, node in self._nodes.items() if not node.children)

@@ -2,10 +2,12 @@
 
 import time
 from collections import deque
+from collections.abc import Callable
 from collections.abc import Sequence as Items
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
+from forerun.engine.lane import Lane
 from forerun.sampling import Sampler
 from forerun.text import TextStream, Tokenizer
 from forerun.text.stops import StopMatcher
@@ -38,32 +40,40 @@ class Piece(NamedTuple):
 class Request:
     def __init__(
         self,
-        prompt: list[int],
-        max_length: int,
+        lanes: list[Lane],
+        budget: int,
         sampler: Sampler,
         tokenizer: Tokenizer,
         *,
         stop: Items[str] = (),
+        until: Callable[[int], bool] | None = None,
         special: bool = False,
+        lends_lanes: bool = False,
     ) -> None:
-        self.tokens = prompt[:]  # then the output too
-        self.prompt_length, self.max_length = len(prompt), max_length
+        """`until` sees each new token, and may end the request. With `lends_lanes`, edited cells outlive it."""
+        self.lanes, self.budget, self.lends_lanes = lanes, budget, lends_lanes
+        self.tokens = lanes[0].tokens  # the prompt, then the output too, less what shifts have dropped
+        self.output: list[int] = []
         self.sampler, self.timings = sampler, Timings()
         self.pieces: deque[Piece] = deque()  # for the caller to take, from any thread
         self.outcome: Completion | Exception | None = None
         self.cancelled = False
-        self._end_tokens = tokenizer.end_of_generation
+        self._end_tokens, self._until = tokenizer.end_of_generation, until
         self._decoder, self._stops = TextStream(tokenizer, special), StopMatcher(stop)
         self._text: list[str] = []
         self._started = self._first_token = 0.0
-        if len(prompt) >= max_length:
+        if budget <= 0:
             self._finish("length")
 
-    def start(self, cached: int) -> None:
+    @property
+    def is_decoding(self) -> bool:
+        return all(lane.backlog == 1 for lane in self.lanes)
+
+    def start(self) -> None:
         """Called whenever the request is admitted. Only the first time counts."""
         if not self._started:
             self._started = time.perf_counter()
-            self.timings.cache_n, self.timings.prompt_n = cached, self.prompt_length - cached
+            self.timings.cache_n, self.timings.prompt_n = len(self.lanes[0].sequence), self.lanes[0].backlog
 
     def emit(self, token: int, *, drafted: bool) -> None:
         now, timings = time.perf_counter(), self.timings
@@ -72,11 +82,14 @@ class Request:
         timings.predicted_ms = 1e3 * (now - self._first_token)
         timings.predicted_n += 1
         timings.draft_n_accepted += drafted
-        self.tokens.append(token)
+        self.budget -= 1
+        self.output.append(token)
+        for lane in self.lanes:
+            lane.tokens.append(token)
         self._write(self._stops.push(self._decoder.push(token)), drafted)
-        if token in self._end_tokens or self._stops.stopped is not None:
+        if (self._until and self._until(token)) or token in self._end_tokens or self._stops.stopped is not None:
             self._finish("stop")
-        elif len(self.tokens) >= self.max_length:
+        elif not self.budget:
             self._finish("length")
 
     def result(self) -> Completion:
@@ -86,7 +99,7 @@ class Request:
 
     def _finish(self, reason: Literal["stop", "length"]) -> None:
         self._write(self._stops.push(self._decoder.flush()) + self._stops.flush(), False)
-        self.outcome = Completion("".join(self._text), self.tokens[self.prompt_length :], reason, self.timings)
+        self.outcome = Completion("".join(self._text), self.output, reason, self.timings)
 
     def _write(self, text: str, drafted: bool) -> None:
         if text:

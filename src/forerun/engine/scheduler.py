@@ -2,9 +2,8 @@
 
 from collections import deque
 
-from forerun.engine.cache import Cache
 from forerun.engine.request import Request
-from forerun.engine.sequence import Sequence
+from forerun.engine.runner import Runner
 from forerun.errors import CacheFullError
 from forerun.graph.backend import PAGE_TOKENS
 
@@ -14,71 +13,85 @@ _PROMPT_ROWS_BESIDE_STREAMS = 96
 
 
 class Scheduler:
-    def __init__(self, cache: Cache, step_rows: int) -> None:
-        self._cache, self._step_rows = cache, step_rows
+    def __init__(self, runner: Runner) -> None:
+        self._runner = runner
         self.waiting: deque[Request] = deque()  # any thread may append
-        self.running: dict[Request, Sequence] = {}  # oldest first
+        self.running: list[Request] = []  # oldest first
 
-    def plan(self) -> dict[Request, int]:
-        """How many of its known tokens each request evaluates next. Their pages are reserved."""
-        for request in list(self.running):
+    def plan(self) -> dict[Request, list[int]]:
+        """How many of its known tokens each lane of each request evaluates next. Their pages are reserved."""
+        for request in self.running[:]:
             while request in self.running and not self.reserve(request, 0):
-                self._preempt_youngest()
-        rows = {request: 1 for request in self.running if self._backlog(request) == 1}
-        room = self._step_rows - len(rows)
+                self._set_aside(self.running[-1])
+        rows = {request: [1] * len(request.lanes) for request in self.running if request.is_decoding}
+        room = self._runner.step_rows - sum(map(sum, rows.values()))
         if rows:
             room = min(room, _PROMPT_ROWS_BESIDE_STREAMS)
         prompts = deque(request for request in self.running if request not in rows)
         while room > 0 and (next_up := prompts.popleft() if prompts else self._admit()):
-            rows[next_up] = min(self._backlog(next_up), room)
-            room -= rows[next_up]
+            rows[next_up] = _share_out(next_up, room)
+            room -= sum(rows[next_up])
         return rows
 
     def reserve(self, request: Request, extra: int) -> bool:
-        """Tries to find pages for all the request's tokens and `extra` more."""
+        """Tries to find pages for all the request's tokens and `extra` more, as far as its next boundary."""
         try:
-            self._cache.reserve({self.running[request]: len(request.tokens) + extra})
+            for lane in request.lanes:
+                lane.enter(self._runner)
+                lane.make_room(self._runner)
+            ends = {lane.sequence: len(lane.sequence) + min(lane.backlog + extra, lane.room) for lane in request.lanes}
+            self._runner.cache.reserve(ends)
         except CacheFullError:
             return False
         return True
 
     def retire(self, request: Request) -> None:
         """Stops running a request. Its pages stay in the prefix index until their room is needed."""
-        sequence = self.running.pop(request)
-        self._cache.publish(sequence, finished=True)
-        self._cache.release(sequence)
+        self.running.remove(request)
+        for lane in request.lanes:
+            if not (request.lends_lanes and lane.sequence.edited):
+                lane.leave(self._runner, swap=False)
 
-    def _backlog(self, request: Request) -> int:
-        return len(request.tokens) - len(self.running[request])
-
-    def _preempt_youngest(self) -> None:
-        request = next(reversed(self.running))
-        self.retire(request)
+    def _set_aside(self, request: Request) -> None:
+        self.running.remove(request)
+        for lane in request.lanes:
+            lane.leave(self._runner, swap=True)
         self.waiting.appendleft(request)
 
     def _admit(self) -> Request | None:
-        while self.waiting and len(self.running) < self._step_rows:
+        while self.waiting and len(self.running) < self._runner.step_rows:
             request = self.waiting.popleft()
             if request.cancelled:
                 continue
-            # The last token is always evaluated, since logits are not kept.
-            sequence = self.running[request] = self._cache.start(request.tokens[:-1])
-            if not self._can_soon_reuse_more(request) and self.reserve(request, 0):
-                request.start(cached=len(sequence))
+            self.running.append(request)
+            if self.reserve(request, 0) and not self._can_soon_reuse_more(request):
+                request.start()
                 return request
-            self.retire(request)
+            self._set_aside(request)
             if self.running:
-                self.waiting.appendleft(request)
                 break
+            self.waiting.popleft()
             request.outcome = CacheFullError(f"the KV cache has no room for a sequence of {len(request.tokens)} tokens")
         return None
 
     def _can_soon_reuse_more(self, request: Request) -> bool:
         """Whether another prompt is about to compute this request's next page."""
-        end = (len(self.running[request]) // PAGE_TOKENS + 1) * PAGE_TOKENS
+        end = (len(request.lanes[0].sequence) // PAGE_TOKENS + 1) * PAGE_TOKENS
         return end < len(request.tokens) and any(
             other is not request
-            and len(sequence) < end <= other.prompt_length
+            and not other.is_decoding
+            and len(other.lanes[0].sequence) < end
             and other.tokens[:end] == request.tokens[:end]
-            for other, sequence in self.running.items()
+            for other in self.running
         )
+
+
+def _share_out(request: Request, room: int) -> list[int]:
+    """The lanes evaluate their last tokens in one step, since the sampler needs their logits together."""
+    counts = []
+    for lane in request.lanes:
+        counts.append(min(lane.backlog - 1, lane.room, room))
+        room -= counts[-1]
+    if room and all(lane.backlog - 1 == count < lane.room for lane, count in zip(request.lanes, counts, strict=True)):
+        return [count + 1 for count in counts]
+    return counts

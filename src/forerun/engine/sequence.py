@@ -9,6 +9,8 @@ class Sequence:
         self.pending: list[int] = []  # evaluated by the last step, and not yet committed
         self.pages: list[int] = []  # enough for both lists, and perhaps reserved further ahead
         self.published = 0  # how many of the first pages are in the prefix index
+        self.edited = False  # its cells were moved, so they are no longer what its tokens alone would give
+        self.lag = 0  # how far the position of its next token is behind that token's index
 
     def __len__(self) -> int:
         return len(self.tokens)

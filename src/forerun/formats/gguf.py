@@ -30,6 +30,18 @@ class Tensor:
         self._buffer, self._start = buffer, data_start + entry.offset
         self.data: NDArray[np.uint8] = np.frombuffer(buffer, np.uint8)[self._start : self._start + entry.size]
 
+    @classmethod
+    def of(cls, name: str, values: NDArray[np.float32]) -> "Tensor":
+        """A tensor that is in no file."""
+        buffer = mmap.mmap(-1, values.nbytes)
+        buffer.write(values.tobytes())
+        return cls(
+            name,
+            TensorEntry(type=GGMLQuantizationType.F32, shape=values.shape, offset=0, size=values.nbytes),
+            buffer,
+            0,
+        )
+
     def __repr__(self) -> str:
         return f"Tensor({self.name!r}, {self.type.name}, {self.shape})"
 

@@ -1,7 +1,11 @@
 """What the engine asks of a device."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Protocol
+
+import numpy as np
+from numpy.typing import NDArray
 
 from forerun.graph.batch import Batch
 from forerun.graph.ops import Floats
@@ -18,6 +22,8 @@ class BackendOptions:
     n_ctx: int = 0  # the pool holds at least one sequence this long, unless `cache_bytes` forbids it
     step_rows: int = 512
     threads: int | None = None
+    batch_threads: int | None = None  # for steps that evaluate a prompt; by default, as many
+    spin_microseconds: int = 500  # how long an idle thread waits for work before it sleeps
     key_type: str = "f16"
     value_type: str = "f16"
     cache_bytes: int | None = None  # by default, half of the memory that is free once the weights are loaded
@@ -31,7 +37,17 @@ class Backend(Protocol):
     def page_count(self) -> int:
         """The pool's size. Pages are numbered from 0, and each holds PAGE_TOKENS tokens of every layer."""
 
+    @property
+    def arithmetic(self) -> str:
+        """Backends with the same name here write the same bytes to their pages, for the same program."""
+
     def run(self, batch: Batch) -> Floats:
         """Writes the batch's keys and values to its sequences' pages. Returns the logits of its output rows."""
 
     def copy_page(self, source: int, target: int) -> None: ...
+
+    def page(self, index: int) -> NDArray[np.uint8]:
+        """A writable view of a page's bytes."""
+
+    def move_cells(self, pages: Sequence[int], source: int, target: int, deltas: Sequence[int]) -> None:
+        """Moves a cell for each delta from index `source` on down to `target`, and adds the delta to its position."""

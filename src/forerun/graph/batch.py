@@ -17,6 +17,7 @@ class Paged(Protocol):
     """A sequence, as far as a batch and a backend know it."""
 
     pages: list[int]
+    lag: int  # how far the position of a new entry is behind its index
 
     def __len__(self) -> int:
         """The number of committed tokens."""

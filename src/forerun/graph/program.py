@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from forerun.graph.ops import Attention, Embed, Op
+from forerun.graph.ops import Attention, Embed, Op, Rope, Rotation
 
 
 @dataclass(frozen=True)
@@ -11,6 +11,7 @@ class AttentionState:
 
     heads: int
     head_size: int
+    rotation: Rotation | None  # what its position did to a key
 
 
 @dataclass(frozen=True)
@@ -31,7 +32,11 @@ def trace(logits: Op) -> Program:
         else:
             ordered[stack.pop()] = None
     states: dict[Op, AttentionState] = {
-        op: AttentionState(op.key.width // op.head_size, op.head_size) for op in ordered if isinstance(op, Attention)
+        op: AttentionState(
+            op.key.width // op.head_size, op.head_size, op.key.rotation if isinstance(op.key, Rope) else None
+        )
+        for op in ordered
+        if isinstance(op, Attention)
     }
     embedding = next(op for op in ordered if isinstance(op, Embed))
     return Program(list(ordered), states, logits.width, embedding.width)

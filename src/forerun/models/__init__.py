@@ -6,6 +6,7 @@ from functools import cache
 
 from forerun.errors import ModelError
 from forerun.formats.gguf import GGUFFile
+from forerun.models.adjustments import Adjustments
 from forerun.models.blocks import Architecture
 
 
@@ -20,8 +21,8 @@ def architectures() -> dict[str, type[Architecture]]:
     }
 
 
-def load(file: GGUFFile) -> Architecture:
+def load(file: GGUFFile, adjustments: Adjustments | None = None) -> Architecture:
     known = architectures()
     if file.architecture not in known:
         raise ModelError(f"{file.path}: unknown architecture {file.architecture!r}; known: {', '.join(known)}")
-    return known[file.architecture](file)
+    return known[file.architecture](file, adjustments)

@@ -5,8 +5,10 @@ from typing import ClassVar
 
 from forerun.formats.gguf import GGUFFile
 from forerun.graph import ops
-from forerun.graph.ops import Op
+from forerun.graph.ops import Floats, Op
 from forerun.graph.program import Program, trace
+from forerun.models.adapters import Lora, steering
+from forerun.models.adjustments import Adjustments
 from forerun.models.checkpoint import Checkpoint
 from forerun.models.parameters import Parameters
 from forerun.models.rope import rotation
@@ -17,7 +19,9 @@ class Architecture(ABC):
 
     checkpoint: ClassVar[Checkpoint]
 
-    def __init__(self, file: GGUFFile) -> None:
+    def __init__(self, file: GGUFFile, adjustments: Adjustments | None = None) -> None:
+        adjustments = adjustments or Adjustments()
+        adjustments.override(file)
         self.parameters = parameters = Parameters(file)
         self.context_length = parameters.size("context_length")
         self.layers = parameters.size("block_count")
@@ -33,6 +37,8 @@ class Architecture(ABC):
         self.table = parameters.tensor("token_embd.weight", None, self.width)
         parameters.tensor("blk.0.attn_q.weight", self.heads * self.head_size, self.width)
         self.rotation = rotation(parameters, self.head_size, interleaved=self.checkpoint.interleave_rope)
+        self._adapters = [Lora(path, scale, file.architecture) for path, scale in adjustments.lora]
+        self._steering = steering(adjustments, self.layers, self.width)
 
     @abstractmethod
     def forward(self) -> Op:
@@ -41,14 +47,21 @@ class Architecture(ABC):
     def program(self) -> Program:
         program = trace(self.forward())
         self.parameters.report_unused()
+        for adapter in self._adapters:
+            adapter.check_all_used()
         return program
 
     def embed(self) -> Op:
         return ops.Embed(self.table)
 
-    def linear(self, name: str, x: Op, width: int) -> Op:
+    def linear(self, name: str, x: Op, width: int, extra_bias: Floats | None = None) -> Op:
         bias = self.parameters.vector(f"{name}.bias", width) if f"{name}.bias" in self.parameters else None
-        return ops.MatMul(x, self.parameters.tensor(f"{name}.weight", width, x.width), bias)
+        if extra_bias is not None:
+            bias = extra_bias if bias is None else bias + extra_bias
+        y: Op = ops.MatMul(x, self.parameters.tensor(f"{name}.weight", width, x.width), bias)
+        for adapter in self._adapters:
+            y = adapter.adapt(f"{name}.weight", x, y)
+        return y
 
     def norm(self, name: str, x: Op, size: int | None = None) -> Op:
         return ops.RMSNorm(x, self.parameters.vector(f"{name}.weight", size or x.width), self.epsilon)
@@ -68,7 +81,8 @@ class Architecture(ABC):
 
     def feed_forward(self, block: str, x: Op) -> Op:
         gate, up = (self.linear(f"{block}.ffn_{part}", x, self.hidden_width) for part in ("gate", "up"))
-        return self.linear(f"{block}.ffn_down", ops.SwiGLU(gate, up), self.width)
+        # A control vector is added to the block's output, which comes free as the last product's bias.
+        return self.linear(f"{block}.ffn_down", ops.SwiGLU(gate, up), self.width, self._steering.get(block))
 
     def logits(self, x: Op) -> Op:
         if "output.weight" in self.parameters:

@@ -8,14 +8,10 @@ from typing import Any, Self
 
 from forerun.errors import ForerunError
 from forerun.formats.gguf import GGUFFile
+from forerun.text.families import CHATML, family_source, template_source
 from forerun.text.masking import Mask, any_opener, spelled_opener
 from forerun.text.messages import normalize
 from forerun.text.tokenizer import Tokenizer
-
-CHATML = (
-    "{% for message in messages %}<|im_start|>{{ message.role }}\n{{ message.content }}<|im_end|>\n{% endfor %}"
-    "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
-)
 
 
 class ChatTemplate:
@@ -27,10 +23,11 @@ class ChatTemplate:
         self._controls = {tokenizer.tokens[token] for token in tokenizer.control} - {""}
 
     @classmethod
-    def of(cls, file: GGUFFile, tokenizer: Tokenizer) -> Self:
-        """The model's template; ChatML, marked `is_default`, if it has none."""
-        source = file.get("tokenizer.chat_template", str, "")
-        template = cls(tokenizer, CHATML if source in ("", "chatml") else source)
+    def of(cls, file: GGUFFile, tokenizer: Tokenizer, override: str | None = None, *, plain: bool = False) -> Self:
+        """The override, or the model's template, or ChatML marked `is_default`. `plain` takes its family's instead."""
+        source = template_source(override) if override else file.get("tokenizer.chat_template", str, "")
+        jinja = CHATML if source in ("", "chatml") else source
+        template = cls(tokenizer, family_source(jinja) if plain else jinja)
         template.is_default = not source
         return template
 

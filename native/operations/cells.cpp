@@ -1,0 +1,39 @@
+// Rearranges cached keys and values, for context shift and self-extend.
+#include <cstring>
+
+#include "operations.h"
+
+namespace forerun {
+
+void move_cells(Step& step, const Layer& layer, const Rotation& rotation, std::span<const int> pages, int source,
+                int target, std::span<const int> deltas) {
+    const int size = layer.shape.head_size;
+    const CacheKernels *keys = layer.shape.keys, *values = layer.shape.values;
+    require(rotation.frequencies.size() <= static_cast<size_t>(size) / 2, "rope turns more than a head");
+    require(0 <= target && target <= source && source + deltas.size() <= pages.size() * kPageTokens,
+            "the cells to move are outside their pages");
+    const int count = static_cast<int>(deltas.size());
+    const size_t turns_size = rotation.turns_size();
+    Floats turns(count * turns_size);
+    for (int i = 0; i < count; ++i) rotation.turns(deltas[i], turns.data() + i * turns_size);
+
+    const size_t key_bytes = keys->page_bytes(size), value_bytes = values->page_bytes(size) / kPageTokens;
+    step.reserve_thread_scratch(2 * size * sizeof(float));
+    step.pool.run(layer.heads, [&](int head, int thread) {
+        const auto cells = [&](int index) {
+            return step.kv_pool.data() + pages[index / kPageTokens] * step.page_bytes + layer.offset +
+                   head * (key_bytes + value_bytes * kPageTokens);
+        };
+        const auto value = [&](int index) { return cells(index) + key_bytes + index % kPageTokens * value_bytes; };
+        float *key = step.scratch<float>(thread), *turned = key + size;
+        for (int i = 0; i < count; ++i) {
+            keys->load_key(cells(source + i), (source + i) % kPageTokens, size, key);
+            step.kernels.rope(key, 1, size, turns.data() + i * turns_size, rotation.turns_size() / 2,
+                              rotation.interleaved, turned);
+            keys->store_key(turned, size, cells(target + i), (target + i) % kPageTokens);
+            std::memmove(value(target + i), value(source + i), value_bytes);
+        }
+    });
+}
+
+}  // namespace forerun

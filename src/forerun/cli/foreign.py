@@ -1,0 +1,83 @@
+"""llama-completion's flags that have no counterpart here. Each is answered by name.
+
+A flag that cannot change the text gets a warning, so that scripts keep running. The others are refused.
+"""
+
+import argparse
+import logging
+from typing import Any
+
+log = logging.getLogger(__name__)
+
+# For each reason, the flags without a value and those with one.
+_WITHOUT_EFFECT = {
+    "forerun runs on the CPU": (
+        "-kvo --kv-offload -nkvo --no-kv-offload --no-host -cmoe --cpu-moe --op-offload --no-op-offload "
+        "-bs --backend-sampling",
+        "-ngl --gpu-layers --n-gpu-layers -dev --device -ot --override-tensor -ncmoe --n-cpu-moe -sm --split-mode "
+        "-ts --tensor-split -mg --main-gpu -fitt --fit-target -fitc --fit-ctx",
+    ),
+    "there is one attention kernel, on a paged cache": ("--swa-full", "-dt --defrag-thold -np --parallel"),
+    "weights are packed as they load; see --repack": (
+        "--mlock --mmap --no-mmap -dio --direct-io -ndio --no-direct-io --warmup --no-warmup",
+        "",
+    ),
+    "every step's logits are checked": ("--check-tensors", ""),
+    "all steps share -C, --prio and --poll, and the system places the threads": (
+        "",
+        "-Cb --cpu-mask-batch -Crb --cpu-range-batch --cpu-strict --cpu-strict-batch --prio-batch --poll-batch",
+    ),
+    "start forerun under numactl instead": ("", "--numa"),
+    "the log has one level and one format": (
+        "-v --verbose --log-verbose --log-prefix --no-log-prefix --log-timestamps --no-log-timestamps",
+        "-lv --verbosity --log-verbosity -ptc --print-token-count",
+    ),
+    "a draft model uses -ctk and -ctv": (
+        "",
+        "--spec-draft-type-k -ctkd --cache-type-k-draft --spec-draft-type-v -ctvd --cache-type-v-draft",
+    ),
+    "replies are printed as they are written": ("--skip-chat-parsing --no-skip-chat-parsing", "--reasoning-format"),
+}
+_OPTIONAL_VALUE = {
+    "-fa --flash-attn": "there is one attention kernel, on a paged cache",
+    "-fit --fit": "forerun runs on the CPU",
+    "--log-colors": "the log has one level and one format",
+}
+_REFUSED = {
+    "-mu --model-url -dr --docker-repo -hff --hf-file": "name the model with -m FILE or -m org/repo:QUANT",
+    "-hfv -hfrv --hf-repo-v -hffv --hf-file-v": "forerun makes no speech",
+    "--adaptive-target --adaptive-decay": "there is no adaptive-p sampler",
+    "--yarn-ext-factor": "use --rope-scaling yarn or linear",
+    "--reasoning-budget --reasoning-budget-message": "use --reasoning off, or -n",
+    "-cl --cache-list": "use `forerun models list`",
+    "--list-devices": "forerun runs on the CPU",
+    "--license": "forerun has the MIT licence",
+    "--completion-bash": "there is no completion script",
+    "--usage": "use --help",
+}
+
+
+class _Warn(argparse.Action):
+    def __call__(self, parser: argparse.ArgumentParser, namespace: Any, values: Any, flag: str | None = None) -> None:
+        log.warning("%s has no effect: %s", flag, self.default)
+
+
+class _Refuse(argparse.Action):
+    def __call__(self, parser: argparse.ArgumentParser, namespace: Any, values: Any, flag: str | None = None) -> None:
+        parser.error(f"{flag} is not supported: {self.default}")
+
+
+def add_foreign_options(parser: argparse.ArgumentParser) -> None:
+    def add(flags: str, action: type[argparse.Action], nargs: Any, reason: str) -> None:
+        if flags:
+            parser.add_argument(
+                *flags.split(), action=action, nargs=nargs, default=reason, dest="_", help=argparse.SUPPRESS
+            )
+
+    for reason, (switches, with_value) in _WITHOUT_EFFECT.items():
+        add(switches, _Warn, 0, reason)
+        add(with_value, _Warn, 1, reason)
+    for flags, reason in _OPTIONAL_VALUE.items():
+        add(flags, _Warn, "?", reason)
+    for flags, reason in _REFUSED.items():
+        add(flags, _Refuse, "?", reason)

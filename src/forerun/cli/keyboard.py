@@ -1,0 +1,57 @@
+"""Reads what the user types, with line editing on a terminal."""
+
+import shutil
+import sys
+from collections.abc import Callable
+
+from forerun.cli.prompts import decode_text
+from forerun.cli.terminal import Terminal
+
+
+class Keyboard:
+    def __init__(self, terminal: Terminal, *, multiline: bool, simple: bool) -> None:
+        self._terminal, self._multiline = terminal, multiline
+        self._read_line = (
+            self._plain_line if simple or not (sys.stdin.isatty() and sys.stdout.isatty()) else self._editor()
+        )
+        self._at_start = True
+
+    def read(self) -> str | None:
+        """One input, or None at the end of input. A final / submits it, and a final \\ does what Return does not."""
+        lines = []
+        while (line := self._read_line()) is not None:
+            lines.append(line[:-1] if line.endswith(("/", "\\")) else line)
+            if line.endswith("/") or line.endswith("\\") == self._multiline:
+                break
+        return "\n".join(lines) if lines else None
+
+    def _plain_line(self) -> str | None:
+        with self._terminal.colour("input"):
+            line = decode_text(sys.stdin.buffer.readline(), "the input")
+        if self._at_start:
+            line, self._at_start = line.removeprefix("\ufeff"), False
+        return line.removesuffix("\n").removesuffix("\r") if line else None
+
+    def _editor(self) -> Callable[[], str | None]:
+        from prompt_toolkit import PromptSession
+        from prompt_toolkit.output.vt100 import Vt100_Output
+        from prompt_toolkit.styles import Style
+        from prompt_toolkit.utils import get_cwidth
+
+        colours = {"": "ansigreen bold", "prompt": "ansidefault nobold"} if self._terminal.coloured else {}
+        output = Vt100_Output.from_pty(sys.stdout)
+        output.enable_cpr = False  # only menus need the cursor's position, and not every terminal tells it
+        session = PromptSession[str](style=Style.from_dict(colours), output=output)
+
+        def read_line() -> str | None:
+            # The editor draws whole lines, so it takes over the text that the input continues.
+            start = self._terminal.line.expandtabs()
+            rows = max(get_cwidth(start) - 1, 0) // shutil.get_terminal_size().columns
+            self._terminal.write("\r" + "\x1b[A" * rows)
+            self._terminal.line = ""
+            try:
+                return session.prompt(start)
+            except EOFError:
+                return None
+
+        return read_line

@@ -1,0 +1,49 @@
+"""`--prompt-cache`: a saved state that spares `run` the evaluation of its prompt."""
+
+import logging
+from pathlib import Path
+
+from forerun.engine.generation import GenerationOptions
+from forerun.engine.prefixes import common_length
+from forerun.engine.request import Timings
+from forerun.engine.saved import is_current
+from forerun.errors import ModelError
+from forerun.runtime import Runtime
+from forerun.sampling import SamplingOptions
+
+log = logging.getLogger(__name__)
+
+
+class PromptCache:
+    """Loading puts the state in the engine's prefix index, where any request finds what it shares with it."""
+
+    def __init__(self, runtime: Runtime, path: Path, *, read_only: bool) -> None:
+        self._runtime, self._path, self._read_only = runtime, path, read_only
+        self.tokens: list[int] = []
+        self._current = False
+        if path.exists() and (path.stat().st_size or not path.is_file()):
+            with runtime.context() as context:
+                self.tokens = context.load(path).tokens[:]
+            self._current = is_current(path, runtime.identity)
+        elif not read_only and not path.resolve().parent.is_dir():
+            raise ModelError(f"{path}: its folder does not exist")
+
+    def prepare(self, prompt: list[int]) -> Timings:
+        """Evaluates and saves a prompt that the file lacks, before anything can interrupt the reply."""
+        shared = common_length(self.tokens, prompt)
+        log.log(
+            logging.WARNING if self.tokens and 2 * shared < len(prompt) else logging.INFO,
+            "%s matches %d of the prompt's %d tokens",
+            *(self._path, shared, len(prompt)),
+        )
+        if self._read_only or not prompt or (self._current and shared == len(prompt)):
+            return Timings()
+        request = self._runtime.request(prompt, SamplingOptions(temperature=0), GenerationOptions(max_tokens=1))
+        timings = self._runtime.engine.complete([request])[0].timings
+        self.save(prompt)
+        return timings
+
+    def save(self, tokens: list[int]) -> None:
+        if not self._read_only:
+            with self._runtime.context() as context:
+                context.save(context.sequence(tokens), self._path)

@@ -1,0 +1,45 @@
+"""What a request asks for, beside its prompt and its sampling."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from numbers import Integral
+
+from forerun.engine.windows import SelfExtend, Shift, Window
+from forerun.errors import InputError
+
+
+@dataclass(frozen=True)
+class GenerationOptions:
+    max_tokens: int = -1  # -1: no limit; -2: until the context is full, even with shifting
+    stop: str | Sequence[str] = ()
+    special: bool = False
+    context_shift: bool = False
+    n_keep: int = 0
+    grp_attn_n: int = 1
+    grp_attn_w: int = 512
+    cfg_negative_prompt: str | Sequence[int] | None = None
+
+    def __post_init__(self) -> None:
+        for name, lowest in ("max_tokens", -2), ("n_keep", -1), ("grp_attn_n", 1), ("grp_attn_w", 1):
+            whole(name, getattr(self, name), lowest)
+        if not isinstance(self.stops, list | tuple) or not all(isinstance(text, str) for text in self.stops):
+            raise InputError("stop must be a string or a list of strings")
+        if self.grp_attn_n > 1:
+            SelfExtend(self.grp_attn_n, self.grp_attn_w)
+
+    @property
+    def stops(self) -> Sequence[str]:
+        return [self.stop] if isinstance(self.stop, str) else self.stop
+
+    def window(self, n_ctx: int, prompt_length: int, adds_bos: bool) -> Window | None:
+        if self.grp_attn_n > 1:
+            return SelfExtend(self.grp_attn_n, self.grp_attn_w)
+        if not self.context_shift or self.max_tokens == -2:
+            return None
+        return Shift(n_ctx, self.n_keep + adds_bos if 0 <= self.n_keep <= prompt_length else prompt_length)
+
+
+def whole(name: str, value: object, lowest: int) -> int:
+    if not isinstance(value, Integral) or not lowest <= int(value) < 2**31:
+        raise InputError(f"{name} must be a whole number from {lowest} to {2**31 - 1}, not {value!r:.40}")
+    return int(value)

@@ -1,0 +1,145 @@
+"""A sequence in a file. docs/run.md gives the layout."""
+
+import logging
+import os
+import struct
+from collections.abc import Iterable
+from pathlib import Path
+from typing import BinaryIO, NamedTuple, Self
+
+import numpy as np
+from xxhash import xxh3_64, xxh3_64_intdigest, xxh3_128
+
+from forerun.engine.runner import Runner
+from forerun.engine.sequence import Sequence
+from forerun.errors import ContextOverflowError, InputError, ModelError
+from forerun.formats.atomic import replacing
+from forerun.formats.gguf import GGUFFile, Tensor
+from forerun.graph.backend import Backend, pages_for
+from forerun.graph.batch import EMBEDDED, Batch
+from forerun.graph.ops import Op, Rotation
+from forerun.graph.program import Program
+
+_log = logging.getLogger(__name__)
+
+_MAGIC, _VERSION = b"FRNSTAT\x89", 1
+_LLAMA_CPP_MAGIC = b"nsgg"
+_HEADER = struct.Struct("<8sII16s16sQ")  # magic, version, tokens, model, arithmetic, bytes in a page
+_CHECKSUM = struct.Struct("<Q")
+_SAMPLE = 4096  # bytes from each end of a tensor and its middle; training changes them all, and reading all is slow
+
+
+class Identity(NamedTuple):
+    model: bytes  # the weights' digest; it must stay as it is for as long as version 1 is read
+    arithmetic: bytes  # of all else that decides a page's bytes
+
+    @classmethod
+    def of(cls, file: GGUFFile, program: Program, backend: Backend) -> Self:
+        model = _digest(part for name in sorted(file.tensors) for part in (name, file.tensors[name]))
+        fields = (value for op in program.ops for value in (type(op).__name__, *vars(op).values()))
+        return cls(model, _digest([backend.arithmetic, *fields]))
+
+
+def write_state(path: Path, runner: Runner, identity: Identity, sequence: Sequence) -> None:
+    if EMBEDDED in sequence.tokens:
+        raise InputError("a sequence that holds embedding rows cannot be saved")
+    head = _HEADER.pack(_MAGIC, _VERSION, len(sequence), *identity, runner.backend.page(0).size)
+    head += np.array(sequence.tokens, "<i4").tobytes()
+    checksum = xxh3_64()
+    try:
+        with replacing(path.resolve()) as partial, partial.open("wb") as file:
+            file.write(head + _CHECKSUM.pack(xxh3_64_intdigest(head)))
+            for page in sequence.pages[: pages_for(len(sequence))]:
+                checksum.update(content := runner.backend.page(page).data)
+                file.write(content)
+            file.write(_CHECKSUM.pack(checksum.intdigest()))
+    except OSError as error:
+        raise ModelError(f"{path}: the state cannot be saved: {error.strerror}") from None
+
+
+def read_state(path: Path, runner: Runner, identity: Identity) -> Sequence:
+    """Adds the file's sequence to the cache, and to its prefix index."""
+    try:
+        with path.open("rb") as file:
+            tokens, arithmetic = _read_head(file, runner, identity.model)
+            sequence = runner.cache.allocate(tokens)
+            try:
+                if arithmetic == identity.arithmetic:
+                    _read_pages(file, runner, sequence)
+                elif tokens:
+                    _log.warning("%s was saved with other settings or kernels; evaluating its tokens again", path)
+                    _recompute(runner, sequence)
+            except BaseException:
+                runner.cache.release(sequence)
+                raise
+    except (OSError, ModelError) as error:
+        raise ModelError(f"{path}: {error.strerror if isinstance(error, OSError) else error}") from None
+    runner.cache.publish(sequence, finished=True)
+    return sequence
+
+
+def is_current(path: Path, identity: Identity) -> bool:
+    """Whether a sound file can be read without evaluating its tokens again."""
+    with path.open("rb") as file:
+        return _HEADER.unpack(file.read(_HEADER.size))[3:5] == identity
+
+
+def _read_head(file: BinaryIO, runner: Runner, model: bytes) -> tuple[list[int], bytes]:
+    head = file.read(_HEADER.size)
+    if head.startswith(_LLAMA_CPP_MAGIC):
+        raise ModelError("it is llama.cpp's state file, which forerun cannot use; name another file")
+    if not head.startswith(_MAGIC) or len(head) < _HEADER.size:
+        raise ModelError("it is not a saved state, or its start is damaged")
+    _, version, count, saved_model, arithmetic, page_bytes = _HEADER.unpack(head)
+    if version != _VERSION:
+        raise ModelError(f"the saved state has version {version}, and this release reads version {_VERSION}")
+    size, expected = os.fstat(file.fileno()).st_size, len(head) + 4 * count + pages_for(count) * page_bytes + 16
+    if size != expected:
+        raise ModelError(f"the saved state is cut or damaged: it has {size} bytes, not {expected}")
+    ids = file.read(4 * count)
+    _check(file, xxh3_64_intdigest(head + ids))
+    if saved_model != model:
+        raise ModelError("the state was saved by another model")
+    if count > runner.limits.n_ctx:
+        raise ContextOverflowError(f"{file.name}: its {count} tokens do not fit in a context of {runner.limits.n_ctx}")
+    return runner.limits.token_ids(np.frombuffer(ids, "<i4")) if count else [], arithmetic
+
+
+def _read_pages(file: BinaryIO, runner: Runner, sequence: Sequence) -> None:
+    checksum = xxh3_64()
+    for page in sequence.pages:
+        file.readinto(content := runner.backend.page(page).data)  # type: ignore[attr-defined]
+        checksum.update(content)
+    _check(file, checksum.intdigest())
+
+
+def _recompute(runner: Runner, sequence: Sequence) -> None:
+    tokens, sequence.tokens = sequence.tokens, []
+    batch = Batch(runner.limits, len(tokens))
+    batch.add(sequence, tokens, "none")
+    runner.decode(batch)
+    runner.cache.commit(sequence, len(tokens))
+
+
+def _check(file: BinaryIO, checksum: int) -> None:
+    if file.read(_CHECKSUM.size) != _CHECKSUM.pack(checksum):
+        raise ModelError("the saved state is damaged: its checksum is wrong")
+
+
+def _digest(values: Iterable[object]) -> bytes:
+    digest = xxh3_128()
+    for value in values:
+        match value:
+            case Tensor(data=data):
+                digest.update(struct.pack(f"<{1 + len(value.shape)}Q", value.type, *value.shape))
+                for start in 0, data.size // 2, max(data.size - _SAMPLE, 0):
+                    digest.update(data[start : start + _SAMPLE].tobytes())
+            case Rotation():
+                digest.update(_digest(vars(value).values()))
+            case np.ndarray():
+                digest.update(value.tobytes())
+            case Op():
+                pass
+            case _:
+                digest.update(f"{value}\0".encode(errors="surrogateescape"))
+    return digest.digest()

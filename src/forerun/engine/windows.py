@@ -1,0 +1,65 @@
+"""Two ways to go on past what positions allow. Both edit a sequence's cells when it reaches a boundary.
+
+No span crosses a boundary, so an edit comes at the same token however the work was cut into steps.
+"""
+
+from dataclasses import dataclass
+
+from forerun.engine.runner import Runner
+from forerun.engine.sequence import Sequence
+from forerun.errors import InputError
+
+
+@dataclass(frozen=True)
+class Shift:
+    """When the context is full, drops the older half of what follows the first `keep` tokens."""
+
+    n_ctx: int
+    keep: int
+
+    def __post_init__(self) -> None:
+        if self.keep > self.n_ctx - 3:
+            raise InputError(f"keeping {self.keep} tokens leaves nothing to drop from a context of {self.n_ctx}")
+
+    def boundary(self, lag: int) -> int:
+        return self.n_ctx - 1
+
+    def edit(self, runner: Runner, sequence: Sequence) -> slice:
+        """Returns the tokens that it dropped."""
+        count = (len(sequence) - self.keep) // 2
+        runner.cache.edit(sequence, self.keep)
+        moved = len(sequence) - self.keep - count
+        runner.backend.move_cells(sequence.pages, self.keep + count, self.keep, [-count] * moved)
+        del sequence.tokens[self.keep : self.keep + count]
+        return slice(self.keep, self.keep + count)
+
+
+@dataclass(frozen=True)
+class SelfExtend:
+    """Divides the positions of each finished group of `width` tokens by `factor`. No cell is freed."""
+
+    factor: int
+    width: int
+
+    def __post_init__(self) -> None:
+        if self.width % self.factor:
+            raise InputError(f"the self-extend width {self.width} must be a multiple of its factor {self.factor}")
+
+    def boundary(self, lag: int) -> int:
+        return (lag // self._saved + 1) * self.width
+
+    def edit(self, runner: Runner, sequence: Sequence) -> slice:
+        first = len(sequence) - self.width
+        runner.cache.edit(sequence, first)
+        deltas = [index // self.factor - (index - sequence.lag) for index in range(first, len(sequence))]
+        runner.backend.move_cells(sequence.pages, first, first, deltas)
+        sequence.lag += self._saved
+        return slice(0)
+
+    @property
+    def _saved(self) -> int:
+        """The positions that a group gives up."""
+        return self.width - self.width // self.factor
+
+
+Window = Shift | SelfExtend
