@@ -48,6 +48,8 @@ Table unpack_llama_cpp(std::span<const uint8_t> file, uint32_t vocab_size, size_
 
         Key key;
         for (const int32_t* id = head.ids; id != unused; ++id) {
+            // An id that is far past the vocabulary, at the very start, is the magic of some other format.
+            if (offset == 0 && static_cast<uint32_t>(*id) >= std::max(vocab_size, 1u << 28)) reject(offset, "");
             check_stored_id(*id, vocab_size);
             key = key.then(*id);
         }

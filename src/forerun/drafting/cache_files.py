@@ -122,6 +122,19 @@ def destination(path: Path) -> Path:
     return target
 
 
+def check_replaceable(path: Path) -> None:
+    """A mistyped output must not cost a model, a corpus or any other file that is not a cache."""
+    if not path.exists():
+        return
+    with path.open("rb") as file:
+        if file.read(len(_MAGIC)) == _MAGIC:
+            return
+    try:
+        CacheFile(path).table(Vocabulary(), 1 << 20)
+    except ModelError:
+        raise InputError(f"will not replace {path}, which is not an n-gram cache: remove it, or name another") from None
+
+
 def write_cache(path: Path, table: Table, vocabulary: Vocabulary, file_format: Format) -> None:
     """Replaces `path` in one step."""
     if file_format is Format.LLAMA_CPP:

@@ -19,7 +19,7 @@ _log = logging.getLogger(__name__)
 
 
 class Tiers:
-    """The static and dynamic tiers, which all requests share. Use them and their histories from one thread at a time.
+    """The static and dynamic tiers, which all requests share. Each call on them is atomic, under the GIL.
 
     `static` must exist. `dynamic` is read now if it exists, and is where `save` writes.
     """

@@ -2,6 +2,7 @@
 
 import os
 import secrets
+import stat
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -12,6 +13,9 @@ def replacing(path: Path) -> Iterator[Path]:
     """Yields a temporary path beside `path`, which replaces `path` once the block has ended without an error."""
     partial = path.with_name(f".{path.name}.{secrets.token_hex(4)}.partial")
     try:
+        if path.is_file():  # before anything is written, since the content may be private
+            partial.touch(0o600)
+            partial.chmod(path.stat().st_mode | stat.S_IWUSR)
         yield partial
         with partial.open("rb+") as written:
             os.fsync(written.fileno())
