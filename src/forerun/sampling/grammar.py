@@ -1,59 +1,72 @@
 """GBNF grammars and JSON schemas, through llguidance."""
 
 import json
-import re
-from functools import lru_cache
+import logging
+from functools import lru_cache, partial
+from typing import Any
 from weakref import WeakKeyDictionary
 
 import llguidance
 import numpy as np
-from llguidance.gbnf_to_lark import gbnf_to_lark
 from numpy.typing import NDArray
 
 from forerun.errors import InputError
+from forerun.sampling.gbnf import to_lark
 from forerun.sampling.options import SamplingOptions
+from forerun.sampling.schema import closed
 from forerun.text import Tokenizer
 
+_log = logging.getLogger(__name__)
+
 _MOST_CHARACTERS = 1 << 20
-_JSON_WHITESPACE = r" ?|\n[ \t]{0,20}"  # bounded, or a model can pad for ever
+# Whitespace is bounded, or a model can pad for ever.
+_JSON_DEFAULTS: Any = {"whitespace_pattern": r" ?|\n[ \t]{0,20}", "coerce_one_of": True}
+# With a lexeme for each character, one mask can take the parser through the whole vocabulary.
+_LIMITS = llguidance.LLParserLimits(step_max_items=50_000_000, max_items_in_row=50_000)
 
 _vocabularies: WeakKeyDictionary[Tokenizer, llguidance.LLTokenizer] = WeakKeyDictionary()
 
 
-def compile_grammar(options: SamplingOptions) -> str:
-    """Checks the options' grammar or schema, which needs no model, and gives it in llguidance's own form."""
+def compile_grammar(options: SamplingOptions, tokenizer: Tokenizer | None = None) -> str:
+    """The options' grammar or schema in llguidance's own form. Without a tokenizer, that is good only as a check."""
     if options.grammar:
-        return _compile("grammar", options.grammar)
+        _check_size(text := options.grammar, "grammar")
+        lark = text if text.startswith("%llguidance") else to_lark(text, partial(_token_id, tokenizer))
+        return _validated(llguidance.LLMatcher.grammar_from_lark(lark), "grammar")
     try:
-        return _compile("JSON schema", json.dumps(options.json_schema))
-    except (TypeError, RecursionError) as error:
-        raise InputError(f"the JSON schema is not JSON: {error}") from None
+        _check_size(text := json.dumps(options.json_schema, allow_nan=False), "JSON schema")
+        compiled = llguidance.LLMatcher.grammar_from_json_schema(closed(text), defaults=_JSON_DEFAULTS)
+    except InputError:
+        raise
+    except (TypeError, ValueError, RecursionError) as error:
+        raise InputError(f"the JSON schema is not valid: {_one_line(str(error))}") from None
+    return _validated(compiled, "JSON schema")
+
+
+def _check_size(text: str, kind: str) -> None:
+    if len(text) > _MOST_CHARACTERS:
+        raise InputError(f"the {kind} has {len(text)} characters, and may have at most {_MOST_CHARACTERS}")
+
+
+def _token_id(tokenizer: Tokenizer | None, spelling: str) -> int:
+    tokens = tokenizer.encode(spelling) if tokenizer else [0]
+    if len(tokens) != 1:
+        raise ValueError(f"{spelling:.60} is not a token of this model")
+    return tokens[0]
 
 
 @lru_cache(maxsize=16)
-def _compile(kind: str, text: str) -> str:
-    if not isinstance(text, str) or len(text) > _MOST_CHARACTERS:
-        raise InputError(f"the {kind} must be text of at most {_MOST_CHARACTERS} characters")
-    matcher = llguidance.LLMatcher
-    try:
-        if kind == "grammar":
-            compiled = matcher.grammar_from_lark(text if text.startswith("%llguidance") else gbnf_to_lark(text))
-        else:
-            compiled = matcher.grammar_from_json_schema(text, defaults={"whitespace_pattern": _JSON_WHITESPACE})
-        failed, messages = matcher.validate_grammar_with_warnings(compiled)
-    except Exception as error:  # the converter raises plain exceptions
-        failed, messages = True, [_with_line(str(error), text)]
+def _validated(compiled: str, kind: str) -> str:
+    failed, messages = llguidance.LLMatcher.validate_grammar_with_warnings(compiled, limits=_LIMITS)
     if failed:
-        raise InputError(f"the {kind} is not valid: {messages[0].strip().splitlines()[0]:.300}")
+        raise InputError(f"the {kind} is not valid: {_one_line(messages[0])}")
+    if any("oneOf" in message for message in messages):
+        _log.warning("the JSON schema's oneOf is read as anyOf, since its alternatives may overlap")
     return compiled
 
 
-def _with_line(message: str, grammar: str) -> str:
-    """The converter gives the line of a syntax error, but not of a rule that is used and never defined."""
-    if missing := re.match(r"Rule '(.+)' not found", message):
-        use = re.search(rf"(?<![\w-]){re.escape(missing[1])}(?![\w-])", grammar)
-        return f"{message} at line {grammar.count(chr(10), 0, use.start()) + 1}" if use else message
-    return message
+def _one_line(message: str) -> str:
+    return " ".join(message.split())[:300]
 
 
 class Grammar:
@@ -63,7 +76,8 @@ class Grammar:
         self._ends, self._size = tokenizer.end_of_generation, len(tokenizer)
         if tokenizer not in _vocabularies:
             _vocabularies[tokenizer] = llguidance.LLTokenizer(llguidance.TokenizerWrapper(_Pieces(tokenizer)))
-        self._matcher = llguidance.LLMatcher(_vocabularies[tokenizer], compile_grammar(options), log_level=0)
+        compiled = compile_grammar(options, tokenizer)
+        self._matcher = llguidance.LLMatcher(_vocabularies[tokenizer], compiled, log_level=0, limits=_LIMITS)
         self._check()
 
     def allows(self, token: int) -> bool:

@@ -84,6 +84,8 @@ class SamplingOptions:
                 raise InputError(f"{name} must be a list of strings that are not empty, not {texts!r:.60}")
         if unknown := [name for name in self.order if name not in SAMPLERS]:
             raise InputError(f"samplers names {unknown[0]!r:.40}, which is unknown; known: {', '.join(SAMPLERS)}")
+        if not isinstance(self.grammar, str | None):
+            raise InputError(f"grammar must be a string, not {self.grammar!r:.60}")
         if self.grammar and self.json_schema is not None:
             raise InputError("give either a grammar or a JSON schema, not both")
         self.biases()

@@ -33,7 +33,7 @@ class Sampler:
 
     def __init__(self, options: SamplingOptions, tokenizer: Tokenizer, history: Sequence[int], n_ctx: int) -> None:
         self._options = options
-        self.seed = secrets.randbits(32) if options.seed in (None, -1) else options.seed
+        self.seed = secrets.randbits(32) if options.seed in (None, -1, 2**32 - 1) else options.seed
         self._count = 0
         self._mu = 2 * options.mirostat_tau
         self._biases = _biases(options, tokenizer)
