@@ -20,7 +20,22 @@ namespace {
 template <class T>
 using Array = nb::ndarray<T, nb::c_contig, nb::device::cpu>;
 using Vector = Array<const float>;
-using Unlocked = nb::call_guard<nb::gil_scoped_release>;
+
+// Releases the GIL. Python ends a daemon thread that wants it back during exit by unwinding its stack, which aborts the
+// process if it starts in a destructor. Such a thread sleeps here instead.
+class Unlocked {
+  public:
+    ~Unlocked() {
+        try {
+            PyEval_RestoreThread(state_);
+        } catch (...) {
+            while (true) std::this_thread::sleep_for(std::chrono::hours(1));
+        }
+    }
+
+  private:
+    PyThreadState* state_ = PyEval_SaveThread();
+};
 
 template <class T>
 std::span<T> span(const Array<T>& array) {
@@ -47,13 +62,14 @@ void run(Executor& e, std::vector<int> tokens, const Vector& embeddings,
          const Array<float>& logits) {
     Batch batch{std::move(tokens), span(embeddings), {}, std::move(outputs)};
     for (auto& [start, rows, pages, lag] : spans) batch.spans.push_back({start, rows, std::move(pages), lag});
-    const nb::gil_scoped_release unlocked;
+    const Unlocked unlocked;
     e.run(batch, span(logits));
 }
 
 }  // namespace
 
 NB_MODULE(_native, m) {
+    nb::set_leak_warnings(false);  // a daemon thread may hold a model at exit
     m.attr("PAGE_TOKENS") = kPageTokens;
     m.def("kernel_sets", [] {
         std::vector<std::string> names;
@@ -76,7 +92,7 @@ NB_MODULE(_native, m) {
         .def("buffer", &Executor::add_buffer)
         .def("packed_matrix",
              [](Executor& e, int type, int outputs, int inputs, const Array<const uint8_t>& data) {
-                 const nb::gil_scoped_release unlocked;
+                 const Unlocked unlocked;
                  return e.add_matrix(type, outputs, inputs, span(data), true);
              })
         .def(
@@ -109,7 +125,7 @@ NB_MODULE(_native, m) {
         .def_prop_ro("page_bytes", &Executor::page_bytes)
         .def("allocate_pages", &Executor::allocate_pages)
         .def("run", run, nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg().noconvert())
-        .def("copy_page", &Executor::copy_page, Unlocked())
+        .def("copy_page", &Executor::copy_page, nb::call_guard<Unlocked>())
         .def("use_threads", &Executor::use_threads)
         .def(
             "page",
@@ -122,7 +138,7 @@ NB_MODULE(_native, m) {
              [](Executor& e, int layer, const Vector& frequencies, bool interleaved, const std::vector<int>& pages,
                 int source, int target, const std::vector<int>& deltas) {
                  const Rotation rotation{copy(frequencies), 1, interleaved};
-                 const nb::gil_scoped_release unlocked;
+                 const Unlocked unlocked;
                  e.move_cells(layer, rotation, pages, source, target, deltas);
              })
         .def("take_profile", &Executor::take_profile)
@@ -132,5 +148,5 @@ NB_MODULE(_native, m) {
                 const MachineLimits limits = e.measure_limits();
                 return std::pair(limits.read_bytes_per_second, limits.multiply_adds_per_second);
             },
-            Unlocked());
+            nb::call_guard<Unlocked>());
 }

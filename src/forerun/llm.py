@@ -14,7 +14,7 @@ from forerun.drafting.options import DraftOptions
 from forerun.drafting.protocols import Drafter
 from forerun.engine.context import Context
 from forerun.engine.generation import GenerationOptions, whole
-from forerun.engine.request import Completion, Request
+from forerun.engine.request import Completion, Piece, Request
 from forerun.errors import InputError
 from forerun.graph.backend import BackendOptions
 from forerun.graph.ops import Floats
@@ -156,7 +156,7 @@ class LLM:
     def stream(self, prompt: Prompt | Messages, **options: Unpack[Options]) -> Iterator[str]:
         """The text of `generate` or `chat`, in whole characters as it comes. Closing the iterator stops the work."""
         runtime = self._runtime
-        return (piece.text for piece in runtime.engine.stream(self._request(runtime.encode(prompt), options)))
+        return self._texts(runtime.engine.stream(self._request(runtime.encode(prompt), options)))
 
     async def astream(self, prompt: Prompt | Messages, **options: Unpack[Options]) -> AsyncIterator[str]:
         """`stream` for asyncio. The steps run in the loop's thread pool."""
@@ -175,6 +175,8 @@ class LLM:
 
     def detokenize(self, ids: Iterable[int], special: bool = False) -> str:
         """With `special`, control tokens are spelled out."""
+        if not isinstance(ids, Iterable):
+            raise InputError(f"expected a list of token ids, not {ids!r:.40}")
         ids = list(ids)
         return self._runtime.tokenizer.decode(self._runtime.limits.token_ids(ids), special=special) if ids else ""
 
@@ -195,6 +197,11 @@ class LLM:
         if not self._open:
             raise InputError("the model is closed")
         return self._open
+
+    def _texts(self, pieces: Iterator[Piece]) -> Iterator[str]:
+        """Keeps `self` alive, whose end would save the dynamic cache before the stream has added to it."""
+        for piece in pieces:
+            yield piece.text
 
     def _request(self, prompt: list[int], options: Options) -> Request:
         if unknown := options.keys() - Options.__annotations__.keys():

@@ -3,13 +3,14 @@
 import logging
 import os
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping, Sequence, Sized
 from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
 from forerun import hub, models
 from forerun.backends.cpu import CpuBackend
+from forerun.backends.resources import free_memory
 from forerun.drafting.auto import AutoDrafts
 from forerun.drafting.ngram_cache import NgramDrafts
 from forerun.drafting.options import DraftOptions
@@ -35,6 +36,8 @@ from forerun.text.families import template_source
 
 _log = logging.getLogger(__name__)
 
+_DRAFT_POOL_PART = 4  # a draft model's KV pool takes a quarter of the cap
+
 ModelName = str | os.PathLike[str]
 
 
@@ -47,7 +50,11 @@ class Runtime:
         adjustments: Adjustments | None = None,
         chat_template: str | None = None,
     ) -> None:
-        self._chat_template = chat_template and template_source(chat_template)
+        self._chat_template = None if chat_template is None else template_source(chat_template)
+        if self._chat_template:
+            from forerun.text.sandbox import SandboxedTemplate
+
+            SandboxedTemplate(self._chat_template)  # a mistake in it shows before the model loads
         self.file = GGUFFile(hub.resolve(model))
         architecture = models.load(self.file, adjustments)
         self.program = architecture.program()
@@ -61,6 +68,8 @@ class Runtime:
         # Whatever can be wrong with drafting shows before the weights take their time to load.
         self._tiers = self._open_tiers(drafting) if drafting.uses_tiers else None
         drafts = self._draft_source(drafting, options)
+        if drafting.model and options.cache_bytes:
+            options = replace(options, cache_bytes=options.cache_bytes - options.cache_bytes // _DRAFT_POOL_PART)
         self.backend = CpuBackend(self.program, options)
         pool = self.backend.page_count * PAGE_TOKENS
         if options.n_ctx > pool:
@@ -103,7 +112,8 @@ class Runtime:
         prompts, negative = [prompt], options.cfg_negative_prompt
         if sampling.cfg_scale != 1:
             start = [self.tokenizer.bos] if self.tokenizer.bos is not None else prompt[-1:]
-            prompts.append(self.encode(negative) if negative is not None and len(negative) else start)
+            empty = negative is None or (isinstance(negative, Sized) and not len(negative))
+            prompts.append(start if empty else self.encode(negative))  # type: ignore[arg-type]
         elif negative is not None:
             _log.warning("the negative prompt has no effect at a guidance scale of 1")
         lanes = [Lane(one, options.window(self.n_ctx, len(one), self.tokenizer.add_bos)) for one in prompts]
@@ -120,10 +130,11 @@ class Runtime:
 
     def close(self) -> None:
         """Saves the dynamic n-gram cache, if it has a file."""
-        with self.engine.turns.alone():
-            self.engine.sweep()
-            if self._tiers:
-                self._tiers.save()
+        if not self.engine.turns.entered:  # a signal handler may bring us here in the middle of a step
+            with self.engine.turns.alone():
+                self.engine.sweep()
+        if self._tiers:
+            self._tiers.save()
 
     def _open_tiers(self, drafting: DraftOptions) -> Tiers:
         static, dynamic = drafting.static_cache, drafting.dynamic_cache
@@ -134,7 +145,8 @@ class Runtime:
         if isinstance(drafting.method, Drafter):
             return UserDrafts(drafting.method, len(self.tokenizer))
         if drafting.model:
-            small = Runtime(drafting.model, replace(options, n_ctx=0), DraftOptions("off"))
+            pool = (options.cache_bytes or free_memory() // 2) // _DRAFT_POOL_PART
+            small = Runtime(drafting.model, replace(options, n_ctx=0, cache_bytes=pool), DraftOptions("off"))
             _check_same_vocabulary(small, self.tokenizer)
             return DraftModel(small.engine.runner, len(self.tokenizer))
         if self._tiers:

@@ -1,3 +1,4 @@
+import csv
 import json
 
 import pytest
@@ -14,3 +15,11 @@ def test_each_test_is_reported_at_each_depth(forerun, tiny):
 def test_the_table_has_a_profile_on_request(forerun, tiny):
     table = forerun("bench", "-m", tiny(), "-p", 0, "-n", 2, "--rows", 0, "-r", 1, "--profile").stdout
     assert all(word in table for word in ("t/s", "tg2", "of read limit", "attention", "ffn_gate+ffn_up"))
+
+
+def test_every_model_runs_with_every_count_of_threads(forerun, tiny):
+    models = "-m", tiny(), "-m", tiny(weights="Q4_0")
+    result = forerun("bench", *models, "-t", "1,2", "-tb", 3, "-p", 40, "-n", 1, "--rows", 0, "-r", 1, "-o", "csv")
+    rows = list(csv.DictReader(result.stdout.splitlines()))
+    assert [row["n_threads"] for row in rows] == ["3", "1", "3", "2"] * 2
+    assert [row["model_filename"] for row in rows] == [str(models[1])] * 4 + [str(models[3])] * 4

@@ -214,3 +214,18 @@ def test_stats_counts_what_llama_cpp_counts(tier, wikitext, lookup, llama_cpp):
     ours = report_counts(lookup("stats", *arguments).stderr)
     assert ours == pytest.approx({name: expected[name] for name in ours}, rel=0.001)  # its ties follow its hash tables
     assert len(ours) == 4
+
+
+def test_only_a_cache_is_replaced_and_it_keeps_its_permissions(forerun, model, corpus, tmp_path):
+    cache, create = tmp_path / "cache", ("lookup", "create", "-m", model, "-p", "one two one two", "-lcs")
+    for file_format in "llama.cpp", "forerun", "llama.cpp":
+        assert forerun(*create, cache, "--format", file_format, "-t", 2, "-c", 256).returncode == 0
+    cache.chmod(0o640)
+    assert forerun("lookup", "merge", cache, cache).returncode == 0
+    assert cache.stat().st_mode & 0o777 == 0o640
+    for other in model, corpus:
+        content = other.read_bytes()
+        for command in create, ("lookup", "merge", cache):
+            assert "not an n-gram cache" in forerun(*command, other).stderr
+        assert "not an n-gram cache" in forerun("lookup", "stats", "-m", model, "-p", "a", "-lcs", other).stderr
+        assert other.read_bytes() == content

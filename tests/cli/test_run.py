@@ -1,6 +1,8 @@
 import argparse
+import io
 import os
 import re
+import sys
 
 import pytest
 
@@ -92,6 +94,32 @@ def test_a_flag_without_effect_is_named(forerun, tiny):
     assert all(f"{flag} has no effect" in result.stderr for flag in ("-ngl", "-fa", "--mlock"))
 
 
+def test_values_may_begin_with_a_dash_and_flags_may_have_underscores(forerun, tiny):
+    common = "run", "-m", tiny(), "-no-cnv", "-n", 5, "-s", 1
+    result = forerun(*common, "-p", "---top_k", "-r", "->", "--top_k", 1, "--presence-penalty", "-1e-1")
+    assert result.stdout == forerun(*common, "--prompt=---top_k", "--top-k=1", "--presence-penalty=-0.1").stdout != ""
+
+
+def test_no_input_ends_a_conversation(forerun, tiny, monkeypatch):
+    monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(b'b"\\xff"\ncaf\xe9\nlast\n')))
+    result = forerun("run", "-m", tiny(), "-cnv", "--grammar", 'root ::= "ok"')
+    assert (result.returncode, result.stdout.count("> ok"), result.stderr.count("not valid UTF-8")) == (0, 3, 2)
+
+
+def test_the_budget_of_a_single_turn_is_the_replys(forerun, tiny, typed):
+    typed("a question that is longer than the budget\n")
+    result = forerun("run", "-m", tiny(), "-cnv", "-st", "-n", 4, "--grammar", 'root ::= "x"{9}')
+    assert result.stdout == "\n> xxxx\n\n"
+
+
+def test_the_log_can_be_silenced_or_copied(forerun, tiny, tmp_path, monkeypatch):
+    monkeypatch.setenv("LLAMA_ARG_N_PREDICT", "2")
+    common = "run", "-m", tiny(), "-no-cnv", "-p", "a", "-n", 1, "-ngl", 99
+    copied = forerun(*common, "--log-file", tmp_path / "log")
+    assert forerun(*common, "--log-disable").stderr == ""
+    assert "LLAMA_ARG_N_PREDICT has no effect" in copied.stderr == (tmp_path / "log").read_text()
+
+
 def test_files_as_windows_saves_them(forerun, tiny, tmp_path):
     texts = {"-f": "one\ntwo\n", "-sysf": "be\nbrief\n", "--grammar-file": "root ::= word+\n\nword ::= [a-z]\n"}
     texts["--chat-template-file"] = "{% for m in messages %}\n{{ m.content }}\n{% endfor %}\n"
@@ -157,6 +185,11 @@ class TestPromptCache:
         first = cached("~" * 20, "--prompt-cache-all")
         assert "matches 28 of the prompt's 28" in cached("").stderr
         assert first.returncode == 0
+
+    def test_self_extend_resumes_from_its_first_group(self, cached):
+        first, second = (cached("~" * 100, "-gan", 2, "-gaw", 32, "--prompt-cache-all") for _ in range(2))
+        assert (self.evaluated(first), self.evaluated(second), first.stdout) == (100, 68, second.stdout)
+        assert "the output is not saved" in first.stderr
 
     def test_other_settings_recompute_once(self, cached):
         fresh = cached("~" * 70, "-ctk", "q8_0", "--prompt-cache-ro")

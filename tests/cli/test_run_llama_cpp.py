@@ -46,6 +46,7 @@ CASES = [
     (f"{STORY} -n 8 --xtc-probability 1 --xtc-threshold 0.05", ""),
     (f"{STORY} -n 8 --typical 0.3", ""),
     (f'{STORY} -n 12 --grammar \'root ::= (" boy" | " dog") "."\'', ""),
+    (f"{STORY} -n 12 -l 2+30 --grammar 'root ::= words \"s\"\nwords ::= [a-z ]+'", ""),
     (f"{STORY} -n 10 --rope-freq-base 20000 --rope-freq-scale 0.8", ""),
     (f"{STORY} -n 10 --lora-scaled {{folder}}/lora.gguf:0.7", ""),
     (f"{STORY} -n 10 --control-vector {{folder}}/vector.gguf --control-vector-layer-range 5 20", ""),

@@ -59,7 +59,6 @@ def test_the_output_is_llama_tokenizes(forerun, llama_cpp, model):
         (["-p", "a", "--stdin"], "exactly one of"),
         (["-f", "absent.txt"], "absent.txt: No such file"),
         (["-f", "latin.txt"], "latin.txt is not valid UTF-8: byte 0xE9 at offset 3"),
-        (["-p", r"\xff"], "--no-escape keeps them"),
         (["-p", "\udcff"], "the prompt is not valid UTF-8"),
     ],
 )

@@ -48,6 +48,9 @@ class CpuBackend:
         self.page_count = min(pages, _MOST_PAGES)
         self.executor.allocate_pages(self.page_count)
 
+    def threads_for(self, rows: int) -> int:
+        return self._batch_threads if rows > _PROMPT_ROWS else self.threads
+
     def run(self, batch: Batch) -> Floats:
         tokens: list[int] = []
         outputs: list[int] = []
@@ -57,7 +60,7 @@ class CpuBackend:
         given = [span.embeddings for span in batch if span.embeddings is not None]
         spans = [(span.start, len(span.tokens), span.sequence.pages, span.sequence.lag) for span in batch]
         logits = np.empty((len(outputs), self._vocab_size), np.float32)
-        self.executor.use_threads(self._batch_threads if len(tokens) > _PROMPT_ROWS else self.threads)
+        self.executor.use_threads(self.threads_for(len(tokens)))
         self.executor.run(tokens, np.concatenate(given) if given else _EMPTY, spans, outputs, logits)
         return logits
 

@@ -6,7 +6,7 @@ import logging
 import os
 import sys
 from collections.abc import Sequence
-from typing import NoReturn
+from typing import Any, NoReturn
 
 from forerun.errors import ForerunError
 
@@ -23,6 +23,17 @@ COMMANDS = {
 
 
 class _Parser(argparse.ArgumentParser):
+    def parse_known_args(self, args: Any = None, namespace: Any = None) -> Any:
+        """As in llama.cpp, a flag may be spelled with underscores, and its value may begin with a dash."""
+        words, flags, rest = [], self._option_string_actions, iter(args)
+        for word in rest:
+            flag = word.replace("_", "-")
+            if flag in flags and flags[flag].nargs in (None, 1) and (value := next(rest, None)) is not None:
+                words += [f"{flag}={value}"] if value.startswith("-") and value != "--" else [flag, value]
+            else:
+                words.append(flag if flag in flags else word)
+        return super().parse_known_args(words, namespace)
+
     def error(self, message: str) -> NoReturn:
         self.exit(2, f"{self.prog}: error: {message}\n")
 
@@ -39,6 +50,15 @@ def _parse(argv: Sequence[str]) -> argparse.Namespace:
     return parser.parse_args(argv or ["--help"])
 
 
+def _configure(log: logging.Logger, options: dict[str, Any]) -> None:
+    if options.get("log_disable"):
+        log.setLevel(logging.ERROR)
+    if options.get("log_file"):
+        log.addHandler(logging.FileHandler(options["log_file"], encoding="utf-8"))
+    for warning in options.get("warnings", ()):
+        log.warning("%s", warning)
+
+
 def main(argv: Sequence[str] | None = None) -> int:
     """Runs one command and returns its exit status."""
     log = logging.getLogger("forerun")
@@ -47,6 +67,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     log.addHandler(logging.StreamHandler())
     try:
         args = _parse(sys.argv[1:] if argv is None else argv)
+        _configure(log, vars(args))
         args.run(args)
         sys.stdout.flush()
     except BrokenPipeError:  # the reader left, as `head` does; keep the interpreter's last flush quiet too

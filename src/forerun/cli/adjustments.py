@@ -26,10 +26,19 @@ def _scaled_files(text: str) -> list[tuple[Path, float]]:
         raise argparse.ArgumentTypeError(f"expected FILE:SCALE, not {text!r}") from None
 
 
-def _inverse(text: str) -> float:
+def _positive(text: str) -> float:
     if not 0 < float(text) < math.inf:
         raise argparse.ArgumentTypeError(f"must be a finite number above 0, not {text}")
-    return 1 / float(text)
+    return float(text)
+
+
+def _inverse(text: str) -> float:
+    return 1 / _positive(text)
+
+
+def _yarn(text: str) -> float:
+    """0 and -1 leave the value to the model."""
+    return 0 if float(text) in (0, -1) else _positive(text)
 
 
 def _metadata(text: str) -> list[tuple[str, object]]:
@@ -54,11 +63,11 @@ def add_adjustment_options(parser: argparse.ArgumentParser) -> None:
     add("--rope-freq-scale", type=float, metavar="N", help="stretches the context 1/N times")
     add("--rope-scale", dest="rope_freq_scale", type=_inverse, metavar="N", help="stretches it N times")
     for flag, key in _YARN.items():
-        add(flag, dest=key, type=at_least(0) if flag.endswith("ctx") else float, default=0, metavar="N")
+        add(flag, dest=key, type=at_least(0) if flag.endswith("ctx") else _yarn, default=0, metavar="N")
     add("--override-kv", type=_metadata, action="extend", default=[], metavar="KEY=TYPE:VALUE,...")
 
 
 def adjustments(args: argparse.Namespace) -> Adjustments:
     rope = rope_overrides(args.rope_scaling, args.rope_freq_base, args.rope_freq_scale)
-    rope |= {f"scaling.{key}": value for key in _YARN.values() if (value := getattr(args, key)) not in (0, -1)}
+    rope |= {f"scaling.{key}": value for key in _YARN.values() if (value := getattr(args, key))}
     return Adjustments(args.lora, args.vectors, args.control_vector_layer_range, rope, dict(args.override_kv))

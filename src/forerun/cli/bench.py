@@ -1,19 +1,23 @@
 """`forerun bench`: llama-bench's tests, the cost of checking drafts, and how near each is to the machine's limits."""
 
 import argparse
+import csv
 import hashlib
 import json
 import logging
 import math
 import statistics
+import sys
 import time
 from collections import Counter
 from dataclasses import dataclass, field
+from itertools import product
 from typing import Any
 
 import numpy as np
 
-from forerun.cli.options import add_backend_options, at_least, backend_options
+from forerun.cli.foreign import add_foreign_options
+from forerun.cli.options import add_backend_options, at_least, backend_options, list_of
 from forerun.drafting.options import DraftOptions
 from forerun.engine.sequence import Sequence
 from forerun.errors import InputError
@@ -39,24 +43,38 @@ class _Test:
         return f"{self.kind}{self.size}" + (f" @ d{self.depth}" if self.depth else "")
 
 
-def _numbers(text: str) -> list[int]:
-    return [at_least(0)(part) for part in text.split(",")]
-
-
 def configure(parser: argparse.ArgumentParser) -> None:
-    add_backend_options(parser)
-    add = parser.add_argument
-    add("-p", "--n-prompt", type=_numbers, default=[512], metavar="N,...", help="prompt lengths (512)")
-    add("-n", "--n-gen", type=_numbers, default=[128], metavar="N,...", help="tokens to generate (128)")
-    add("--rows", type=_numbers, default=[1, 2, 4, 8, 16], metavar="N,...", help="rows in one step (1,2,4,8,16)")
-    add("-d", "--n-depth", type=_numbers, default=[0], metavar="N,...", help="tokens already in the context (0)")
+    add_backend_options(parser, several=True)
+    add_foreign_options(parser)
+    add, numbers = parser.add_argument, list_of(at_least(0))
+    add("-p", "--n-prompt", type=numbers, default=[512], metavar="N,...", help="prompt lengths (512)")
+    add("-n", "--n-gen", type=numbers, default=[128], metavar="N,...", help="tokens to generate (128)")
+    add("--rows", type=numbers, default=[1, 2, 4, 8, 16], metavar="N,...", help="rows in one step (1,2,4,8,16)")
+    add("-d", "--n-depth", type=numbers, default=[0], metavar="N,...", help="tokens already in the context (0)")
     add("-r", "--repetitions", type=at_least(1), default=5, metavar="N", help="of each test (5)")
     add("--profile", action="store_true", help="also show each operation's share of the time")
-    add("-o", "--output", choices=("md", "json"), default="md", help="the format (md)")
+    add("-o", "--output", choices=("md", "json", "jsonl", "csv"), default="md", help="the format (md)")
     add("--json", action="store_const", const="json", dest="output", help="the same as -o json")
 
 
 def run(args: argparse.Namespace) -> None:
+    records = []
+    for model, threads in product(args.model, args.threads):
+        records += (latest := _run_tests(argparse.Namespace(**vars(args) | {"model": model, "threads": threads})))
+        if args.output == "md":
+            _print_tables(latest, args.profile)
+    if args.output == "json":
+        print(json.dumps(records, indent=2))
+    elif args.output == "jsonl":
+        print(*map(json.dumps, records), sep="\n")
+    elif args.output == "csv":
+        columns = [name for name, value in records[0].items() if not isinstance(value, list | dict)]
+        writer = csv.DictWriter(sys.stdout, columns, extrasaction="ignore", lineterminator="\n")
+        writer.writeheader()
+        writer.writerows(records)
+
+
+def _run_tests(args: argparse.Namespace) -> list[dict[str, Any]]:
     sizes = {"pp": args.n_prompt, "tg": args.n_gen, "rows": args.rows}
     tests = [_Test(kind, n, depth) for depth in dict.fromkeys(args.n_depth) for kind in sizes for n in sizes[kind] if n]
     if not tests:
@@ -66,11 +84,7 @@ def run(args: argparse.Namespace) -> None:
     limits = runtime.backend.executor.measure_limits()
     for depth in dict.fromkeys(args.n_depth):
         _measure(runtime, [test for test in tests if test.depth == depth], args.repetitions)
-    records = [_record(runtime, test, *limits) for test in tests]
-    if args.output == "json":
-        print(json.dumps(records, indent=2))
-    else:
-        _print_tables(records, args.profile)
+    return [_record(runtime, test, *limits) for test in tests]
 
 
 def _measure(runtime: Runtime, tests: list[_Test], repetitions: int) -> None:
@@ -120,7 +134,7 @@ def _record(runtime: Runtime, test: _Test, read_rate: float, multiply_rate: floa
         "model_size": sum(tensor.data.size for tensor in runtime.file.tensors.values()),
         "model_n_params": sum(math.prod(tensor.shape) for tensor in runtime.file.tensors.values()),
         "backends": f"CPU {runtime.backend.kernel_set}",
-        "n_threads": runtime.backend.threads,
+        "n_threads": runtime.backend.threads_for(min(test.size // steps, runtime.engine.runner.step_rows)),
         "test": test.name,
         "n_prompt": test.size * (test.kind == "pp"),
         "n_gen": test.size * (test.kind == "tg"),
@@ -169,6 +183,7 @@ def _print_tables(records: list[dict[str, Any]], profile: bool) -> None:
                 for name in records[0]["profile"]
             ]
         )
+    print()
 
 
 def _print_table(rows: list[dict[str, str]]) -> None:

@@ -55,7 +55,7 @@ class Dialogue:
         self.lanes: list[Lane] = []
         self.timings: list[Timings] = []
         self._interactive = manner.interactive
-        self._budget = options.max_tokens if options.max_tokens >= 0 else sys.maxsize
+        self._budget = self._full_budget = options.max_tokens if options.max_tokens >= 0 else sys.maxsize
         self._history: list[int] = []  # the last input: all that the next reply's sampler has seen
         self._queued: list[int] = []  # goes before the next input
         self._interrupted = False
@@ -78,9 +78,9 @@ class Dialogue:
             return
         while keyboard and self._interactive and self._ask(keyboard):
             if self._manner.single_turn and user_first and self._chat:
-                self._interactive = False
+                self._interactive, self._budget = False, self._full_budget
             if self._budget <= 0 and self._interactive:  # the input has used it up
-                self._budget = self._options.max_tokens
+                self._budget = self._full_budget
             elif not self._reply():
                 return
 
@@ -120,7 +120,7 @@ class Dialogue:
             if self._budget > 0:
                 log.warning("\nthe context of %d tokens is full: raise -c, or use --context-shift", self._runtime.n_ctx)
                 return False
-            self._budget = self._options.max_tokens
+            self._budget = self._full_budget
         return True
 
     def _ask(self, keyboard: Keyboard) -> bool:

@@ -14,10 +14,18 @@ _SPEC_TYPES = {
 }
 
 
+def _method(types: str) -> str:
+    names = set(types.lower().split(","))
+    if unknown := names - set(_SPEC_TYPES):
+        raise argparse.ArgumentTypeError(f"{min(unknown)!r} is none of {', '.join(_SPEC_TYPES)}")
+    methods = {_SPEC_TYPES[name] for name in names} - {"off"}
+    return "auto" if "auto" in methods else min(methods, default="off")
+
+
 def add_draft_options(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("speculation").add_argument
     add("--draft", type=str.lower, choices=("auto", "off", "ngram-cache"), help="how to guess ahead (auto)")
-    add("--spec-type", type=str.lower, choices=_SPEC_TYPES, metavar="TYPE", help="llama.cpp's name for --draft")
+    add("--spec-type", type=_method, metavar="TYPE,...", help="llama.cpp's names for --draft")
     add(
         "--spec-draft-n-max",
         type=at_least(0),
@@ -31,9 +39,9 @@ def add_draft_options(parser: argparse.ArgumentParser) -> None:
 
 
 def draft_options(args: argparse.Namespace) -> DraftOptions:
-    method = args.draft or _SPEC_TYPES.get(args.spec_type, "auto")
-    if method != _SPEC_TYPES.get(args.spec_type, method):
-        raise InputError(f"--draft {args.draft} and --spec-type {args.spec_type} contradict each other")
+    method = args.draft or args.spec_type or "auto"
+    if args.spec_type not in (None, method):
+        raise InputError(f"--draft {args.draft} and --spec-type, which means {args.spec_type}, contradict each other")
     return DraftOptions(
         method, args.spec_draft_n_max, args.model_draft, args.lookup_cache_static, args.lookup_cache_dynamic
     )

@@ -1,13 +1,10 @@
-"""llama-completion's flags that have no counterpart here. Each is answered by name.
+"""llama.cpp's flags that have no counterpart here. Each is answered by name.
 
 A flag that cannot change the text gets a warning, so that scripts keep running. The others are refused.
 """
 
 import argparse
-import logging
 from typing import Any
-
-log = logging.getLogger(__name__)
 
 # For each reason, the flags without a value and those with one.
 _WITHOUT_EFFECT = {
@@ -59,7 +56,7 @@ _REFUSED = {
 
 class _Warn(argparse.Action):
     def __call__(self, parser: argparse.ArgumentParser, namespace: Any, values: Any, flag: str | None = None) -> None:
-        log.warning("%s has no effect: %s", flag, self.default)
+        vars(namespace).setdefault("warnings", []).append(f"{flag} has no effect: {self.default}")
 
 
 class _Refuse(argparse.Action):
@@ -68,16 +65,22 @@ class _Refuse(argparse.Action):
 
 
 def add_foreign_options(parser: argparse.ArgumentParser) -> None:
-    def add(flags: str, action: type[argparse.Action], nargs: Any, reason: str) -> None:
-        if flags:
-            parser.add_argument(
-                *flags.split(), action=action, nargs=nargs, default=reason, dest="_", help=argparse.SUPPRESS
-            )
-
     for reason, (switches, with_value) in _WITHOUT_EFFECT.items():
-        add(switches, _Warn, 0, reason)
-        add(with_value, _Warn, 1, reason)
+        _add(parser, switches, _Warn, 0, reason)
+        add_idle_options(parser, with_value, reason)
     for flags, reason in _OPTIONAL_VALUE.items():
-        add(flags, _Warn, "?", reason)
+        _add(parser, flags, _Warn, "?", reason)
     for flags, reason in _REFUSED.items():
-        add(flags, _Refuse, "?", reason)
+        _add(parser, flags, _Refuse, "?", reason)
+
+
+def add_idle_options(parser: argparse.ArgumentParser, flags: str, reason: str) -> None:
+    """Flags that take a value, and get a warning."""
+    _add(parser, flags, _Warn, 1, reason)
+
+
+def _add(parser: argparse.ArgumentParser, flags: str, action: type[argparse.Action], nargs: Any, reason: str) -> None:
+    if flags:
+        parser.add_argument(
+            *flags.split(), action=action, nargs=nargs, default=reason, dest="_", help=argparse.SUPPRESS
+        )

@@ -1,11 +1,13 @@
 """Reads what the user types, with line editing on a terminal."""
 
+import logging
 import shutil
 import sys
 from collections.abc import Callable
 
-from forerun.cli.prompts import decode_text
 from forerun.cli.terminal import Terminal
+
+log = logging.getLogger(__name__)
 
 
 class Keyboard:
@@ -20,6 +22,8 @@ class Keyboard:
         """One input, or None at the end of input. A final / submits it, and a final \\ does what Return does not."""
         lines = []
         while (line := self._read_line()) is not None:
+            if line != (line := line.encode(errors="surrogateescape").decode(errors="replace")):
+                log.warning("the input is not valid UTF-8: some bytes are read as U+FFFD")
             lines.append(line[:-1] if line.endswith(("/", "\\")) else line)
             if line.endswith("/") or line.endswith("\\") == self._multiline:
                 break
@@ -27,7 +31,7 @@ class Keyboard:
 
     def _plain_line(self) -> str | None:
         with self._terminal.colour("input"):
-            line = decode_text(sys.stdin.buffer.readline(), "the input")
+            line = sys.stdin.buffer.readline().decode(errors="surrogateescape")
         if self._at_start:
             line, self._at_start = line.removeprefix("\ufeff"), False
         return line.removesuffix("\n").removesuffix("\r") if line else None

@@ -13,9 +13,10 @@ from rich.progress import wrap_file
 
 from forerun import hub
 from forerun._lookup import Table
+from forerun.cli.foreign import add_foreign_options, add_idle_options
 from forerun.cli.options import add_model_option, at_least, rounded_context
 from forerun.cli.prompts import add_prompt_options, expand_escapes, read_prompt
-from forerun.drafting.cache_files import Format, Vocabulary, destination, merge_caches, write_cache
+from forerun.drafting.cache_files import Format, Vocabulary, check_replaceable, destination, merge_caches, write_cache
 from forerun.drafting.corpus import count_corpus, read_corpus
 from forerun.drafting.replay import replay
 from forerun.drafting.tiers import Tiers
@@ -40,6 +41,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add_prompt_options(create)
     create.add_argument(*_STATIC, dest="output", type=Path, required=True, metavar="FILE", help="the cache to write")
     _add_output_options(create)
+    add_idle_options(create, "-c --ctx-size", "the corpus is indexed whole")
 
     merge = add_action("merge", "add up the counts of caches")
     merge.set_defaults(action=_merge)
@@ -60,6 +62,9 @@ def configure(parser: argparse.ArgumentParser) -> None:
     )
     stats.add_argument("--spec-draft-n-max", type=at_least(0), default=16, metavar="N", help="draft limit (default 16)")
     stats.add_argument("--json", action="store_true", help="write the report to stdout as JSON")
+    for action in create, stats:
+        add_idle_options(action, "-t --threads -tb --threads-batch -b --batch-size -ub --ubatch-size", "no model runs")
+        add_foreign_options(action)
 
 
 def _add_output_options(parser: argparse.ArgumentParser) -> None:
@@ -86,6 +91,7 @@ def _create(args: argparse.Namespace) -> None:
     output = destination(args.output)
     if args.file and output.exists() and output.samefile(args.file):
         raise InputError(f"the cache would replace its own corpus, {args.file}")
+    check_replaceable(output)
     tokenizer = Tokenizer(GGUFFile(hub.resolve(args.model)))
     text = _stream_file(args.file, args.escape) if args.file else [_whole_text(args)]
     table = count_corpus(text, tokenizer, _max_bytes(args))
@@ -94,6 +100,7 @@ def _create(args: argparse.Namespace) -> None:
 
 def _merge(args: argparse.Namespace) -> None:
     output = destination(args.output)
+    check_replaceable(output)
     _write(output, *merge_caches(args.inputs, _max_bytes(args)), args)
 
 

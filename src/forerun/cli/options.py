@@ -2,12 +2,14 @@
 
 import argparse
 from collections.abc import Callable
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, TypeVar
 
 if TYPE_CHECKING:
     from forerun.graph.backend import BackendOptions
 
 _CONTEXT_STEP = 256
+
+Item = TypeVar("Item")
 
 
 def at_least(lowest: int) -> Callable[[str], int]:
@@ -28,19 +30,30 @@ def rounded_context(size: int) -> int:
     return -(-size // _CONTEXT_STEP) * _CONTEXT_STEP
 
 
-def add_model_option(parser: argparse.ArgumentParser, *, required: bool = True) -> None:
+def list_of(item: Callable[[str], Item]) -> Callable[[str], list[Item]]:
+    """An argparse type for values that are joined by commas."""
+
+    def values(text: str) -> list[Item]:
+        return [item(part) for part in text.split(",")]
+
+    return values
+
+
+def add_model_option(parser: argparse.ArgumentParser, *, required: bool = True, several: bool = False) -> None:
     parser.add_argument(
-        *("-m", "--model", "-hf", "--hf-repo"),
+        *("-m", "--model", "-hf", "-hfr", "--hf-repo"),
         required=required,
-        help="a GGUF file, a Hugging Face folder, or org/repo[:QUANT]",
+        action="append" if several else "store",
+        help="a GGUF file, a Hugging Face folder, or org/repo[:QUANT]" + "; repeatable" * several,
     )
 
 
-def add_backend_options(parser: argparse.ArgumentParser) -> None:
-    """The model, and what `backend_options` reads."""
-    add_model_option(parser)
+def add_backend_options(parser: argparse.ArgumentParser, *, several: bool = False) -> None:
+    """The model, and what `backend_options` reads. With `several`, the model and the threads are lists."""
+    add_model_option(parser, several=several)
+    threads = list_of(at_least(-1)) if several else at_least(-1)
     add = parser.add_argument_group("engine").add_argument
-    add("-t", "--threads", type=at_least(-1), default=-1, metavar="N", help="default: the cores that we may use")
+    add("-t", "--threads", type=threads, default="-1", metavar="N", help="default: the cores that we may use")
     add("-tb", "--threads-batch", type=at_least(-1), default=-1, metavar="N", help="threads for prompts (as -t)")
     add("--poll", type=int, choices=range(101), default=50, metavar="0..100", help="busy waiting, in 10 µs (50)")
     add("-ub", "--ubatch-size", type=at_least(1), default=512, metavar="N", help="most tokens in a step (512)")

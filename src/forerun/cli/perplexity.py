@@ -8,6 +8,7 @@ import sys
 import numpy as np
 from numpy.typing import NDArray
 
+from forerun.cli.foreign import add_foreign_options
 from forerun.cli.options import add_backend_options, at_least, backend_options
 from forerun.cli.prompts import add_prompt_options, read_prompt
 from forerun.drafting.options import DraftOptions
@@ -21,8 +22,8 @@ _SCORED_AT_ONCE = 256  # rows of logits, so that memory does not grow with the c
 
 def configure(parser: argparse.ArgumentParser) -> None:
     add_backend_options(parser)
-    add_prompt_options(parser)
-    parser.set_defaults(escape=False)
+    add_prompt_options(parser, escape=False)
+    add_foreign_options(parser)
     add = parser.add_argument
     add("-c", "--ctx-size", type=at_least(4), default=512, metavar="N", help="tokens in a chunk (512)")
     add("--chunks", type=at_least(-1), default=-1, metavar="N", help="most chunks to score (-1: all)")

@@ -40,12 +40,7 @@ def add_process_options(parser: argparse.ArgumentParser) -> None:
 
 
 def apply_process_options(args: argparse.Namespace) -> None:
-    """Call it before any thread starts, since threads inherit their cores and priority."""
-    ours = logging.getLogger("forerun")
-    if args.log_disable:
-        ours.setLevel(logging.ERROR)
-    if args.log_file:
-        ours.addHandler(logging.FileHandler(args.log_file, encoding="utf-8"))
+    """Call it before any thread starts, since threads inherit their cores and priority. `main` sets the log up."""
     if args.offline:
         os.environ["HF_HUB_OFFLINE"] = "1"
     if args.hf_token:

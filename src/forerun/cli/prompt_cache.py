@@ -4,6 +4,7 @@ import logging
 from pathlib import Path
 
 from forerun.engine.generation import GenerationOptions
+from forerun.engine.lane import Lane
 from forerun.engine.prefixes import common_length
 from forerun.engine.request import Timings
 from forerun.engine.saved import is_current
@@ -36,14 +37,20 @@ class PromptCache:
             "%s matches %d of the prompt's %d tokens",
             *(self._path, shared, len(prompt)),
         )
-        if self._read_only or not prompt or (self._current and shared == len(prompt)):
+        if self._read_only or (self._current and shared == len(prompt)):
             return Timings()
         request = self._runtime.request(prompt, SamplingOptions(temperature=0), GenerationOptions(max_tokens=1))
         timings = self._runtime.engine.complete([request])[0].timings
-        self.save(prompt)
+        self._save(prompt)
         return timings
 
-    def save(self, tokens: list[int]) -> None:
+    def save_output(self, lane: Lane) -> None:
+        if lane.sequence.edited:
+            log.warning("\nthe output is not saved in %s, since a shift or self-extend has moved it", self._path)
+        else:
+            self._save(lane.tokens)
+
+    def _save(self, tokens: list[int]) -> None:
         if not self._read_only:
             with self._runtime.context() as context:
                 context.save(context.sequence(tokens), self._path)

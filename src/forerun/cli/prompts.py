@@ -1,17 +1,20 @@
 """The options that give a command its text, with llama.cpp's rules for files and escapes."""
 
 import argparse
+import logging
 import os
 import re
 from pathlib import Path
 
 from forerun.errors import InputError
 
-_ESCAPE = re.compile(rb"""\\(?:x([0-9a-fA-F]{2})|([nrt'"\\]))""")
-_NAMED = {b"n": b"\n", b"r": b"\r", b"t": b"\t"}
+log = logging.getLogger(__name__)
+
+_ESCAPE = re.compile(r"""(?:\\x[0-9a-fA-F]{2})++|\\([nrt'"\\])""")
+_NAMED = {"n": "\n", "r": "\r", "t": "\t"}
 
 
-def add_prompt_options(parser: argparse.ArgumentParser, *, binary: bool = False) -> None:
+def add_prompt_options(parser: argparse.ArgumentParser, *, binary: bool = False, escape: bool = True) -> None:
     source = parser.add_mutually_exclusive_group()
     source.add_argument("-p", "--prompt", metavar="TEXT", help="the text")
     source.add_argument("-f", "--file", type=Path, help="a UTF-8 file that holds the text")
@@ -21,8 +24,8 @@ def add_prompt_options(parser: argparse.ArgumentParser, *, binary: bool = False)
         "-e",
         "--escape",
         action=argparse.BooleanOptionalAction,
-        default=True,
-        help=r"expand \n \r \t \' \" \\ and \xHH in the text (on by default)",
+        default=escape,
+        help=r"expand \n \r \t \' \" \\ and \xHH in the text " + ("(on)" if escape else "(off)"),
     )
 
 
@@ -51,11 +54,21 @@ def read_text(path: Path, *, verbatim: bool = False) -> str:
 def expand_escapes(text: str) -> str:
     """Unknown escapes stay as typed. `\\xHH` stands for a byte, so several may make up one character."""
 
-    def expand(match: re.Match[bytes]) -> bytes:
-        return bytes([int(match[1], 16)]) if match[1] else _NAMED.get(match[2], match[2])
+    kept = []
 
-    expanded = _ESCAPE.sub(expand, text.encode("utf-8", "surrogateescape"))
-    return decode_text(expanded, r"the text with its \xHH escapes expanded (--no-escape keeps them)")
+    def expand(match: re.Match[str]) -> str:
+        if match[1]:
+            return _NAMED.get(match[1], match[1])
+        try:
+            return bytes.fromhex(match[0].replace("\\x", "")).decode()
+        except UnicodeDecodeError:
+            kept.append(match[0])
+            return match[0]
+
+    expanded = _ESCAPE.sub(expand, text)
+    if kept:
+        log.warning("%.40s is not valid UTF-8, so it stays as typed", kept[0])
+    return expanded
 
 
 def decode_text(data: bytes, name: str) -> str:

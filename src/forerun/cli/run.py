@@ -23,7 +23,6 @@ from forerun.errors import InputError
 from forerun.runtime import Runtime
 from forerun.text import ChatTemplate
 from forerun.text.conversation import Conversation
-from forerun.text.families import template_source
 
 log = logging.getLogger(__name__)
 
@@ -97,7 +96,7 @@ def run(args: argparse.Namespace) -> None:
     sampling, options = sampling_options(args), _generation_options(args)
     started = time.perf_counter()
     backend = backend_options(args, rounded_context(args.ctx_size))
-    runtime = Runtime(args.model, backend, draft_options(args), adjustments(args))
+    runtime = Runtime(args.model, backend, draft_options(args), adjustments(args), args.chat_template)
     cache = args.prompt_cache and PromptCache(runtime, args.prompt_cache, read_only=args.prompt_cache_ro)
     load_seconds = time.perf_counter() - started
 
@@ -110,14 +109,14 @@ def run(args: argparse.Namespace) -> None:
     for token in prompt if args.verbose_prompt else ():
         log.info("%6d -> %r", token, runtime.tokenizer.piece(token, special=True).decode(errors="replace"))
     try:
-        if cache:
-            dialogue.timings.append(cache.prepare(prompt))
+        if cache and prompt:  # past its first group, self-extend has cells that no file holds
+            dialogue.timings.append(cache.prepare(prompt[: dialogue.lanes[0].room]))
         if args.display_prompt and (args.predict or manner.interactive):
             dialogue.echo(prompt)
         keyboard = manner.interactive and Keyboard(terminal, multiline=args.multiline_input, simple=args.simple_io)
         dialogue.run(keyboard or None, user_first=user_first)
-        if args.prompt_cache_all and dialogue.lanes and not dialogue.lanes[0].sequence.edited:
-            cache.save(dialogue.lanes[0].tokens)
+        if args.prompt_cache_all and dialogue.lanes:
+            cache.save_output(dialogue.lanes[0])
     finally:
         runtime.close()
         terminal.write("\n\n")
@@ -148,10 +147,8 @@ def _check(args: argparse.Namespace) -> None:
         raise InputError("--prompt-cache-all and --prompt-cache-ro need --prompt-cache FILE")
     if args.prompt_cache_all and (args.interactive or args.interactive_first):
         raise InputError("--prompt-cache-all cannot be combined with -i or -if")
-    if args.chat_template is not None:
-        from forerun.text.sandbox import SandboxedTemplate
-
-        SandboxedTemplate(template_source(args.chat_template))
+    for name in sorted(name for name in os.environ if name.startswith("LLAMA_ARG_")):
+        log.warning("%s has no effect: give its flag instead", name)
 
 
 def _generation_options(args: argparse.Namespace) -> GenerationOptions:
@@ -167,7 +164,7 @@ def _generation_options(args: argparse.Namespace) -> GenerationOptions:
 
 
 def _choose_mode(args: argparse.Namespace, runtime: Runtime) -> tuple[Manner, Conversation | None]:
-    has_template = bool(args.chat_template) or not runtime.template.is_default
+    has_template = not runtime.template.is_default
     conversation = has_template if args.conversation is None else args.conversation
     chat = None
     if conversation and not (args.in_prefix or args.in_suffix or args.in_prefix_bos):

@@ -97,6 +97,8 @@ def sampling_options(args: argparse.Namespace) -> SamplingOptions:
             given["json_schema"] = json.loads(schema)
         except (ValueError, RecursionError) as error:
             raise InputError(f"the JSON schema is not JSON: {error}") from None
+        if given["json_schema"] is None:
+            raise InputError("the JSON schema must be an object, not null")
     options = SamplingOptions(**{name: value for name, value in given.items() if value is not None})
     if options.grammar or options.json_schema is not None:
         from forerun.sampling.grammar import compile_grammar

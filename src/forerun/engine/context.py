@@ -1,13 +1,14 @@
 """The low-level interface, for people who write their own loop."""
 
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sized
 from collections.abc import Sequence as Items
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Self
 
 from forerun.engine.engine import Engine
+from forerun.engine.generation import whole
 from forerun.engine.saved import Identity, read_state, write_state
 from forerun.engine.sequence import Sequence
 from forerun.errors import InputError
@@ -33,7 +34,8 @@ class Context:
         """A new sequence, with as much of `prefix` as earlier requests left in the cache. `len` says how much."""
         with self._turn() as engine:
             engine.sweep()
-            return self._own(engine.runner.cache.start(engine.runner.limits.token_ids(prefix) if len(prefix) else []))
+            empty = isinstance(prefix, Sized) and not len(prefix)
+            return self._own(engine.runner.cache.start([] if empty else engine.runner.limits.token_ids(prefix)))
 
     def save(self, sequence: Sequence, path: str | os.PathLike[str]) -> None:
         """Writes the committed tokens and their keys and values. The file is replaced in one step."""
@@ -50,12 +52,12 @@ class Context:
         """An empty batch, by default with room for a whole context."""
         with self._turn() as engine:
             limits = engine.runner.limits
-        if capacity is not None and not (isinstance(capacity, int) and capacity > 0):
-            raise InputError(f"a batch's capacity must be a positive whole number, not {capacity!r}")
-        return Batch(limits, capacity or max(limits.n_ctx, 2048))
+        return Batch(limits, max(limits.n_ctx, 2048) if capacity is None else whole("a batch's capacity", capacity, 1))
 
     def decode(self, batch: Batch) -> dict[Sequence, Floats]:
         """Evaluates a batch, and returns the logits that each sequence asked for. Nothing is kept until `commit`."""
+        if not isinstance(batch, Batch):
+            raise InputError(f"expected a batch of the context, not {batch!r:.40}")
         with self._turn(*(span.sequence for span in batch)) as engine:
             engine.sweep()
             return engine.runner.decode(batch)

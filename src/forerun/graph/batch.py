@@ -85,6 +85,8 @@ class Batch:
 
     def add(self, sequence: Paged, entries: ArrayLike, output: Literal["last", "all", "none"] | int = "last") -> None:
         """Adds token ids, or a matrix of embedding rows. A number as `output` asks for that many last rows."""
+        if not hasattr(sequence, "pages"):
+            raise InputError(f"expected a sequence of the context, not {sequence!r:.40}")
         array = _array(entries)
         count, embeddings = len(array), None
         if len(self) + count > self._capacity:
@@ -98,7 +100,7 @@ class Batch:
         else:
             tokens = self._limits.token_ids(array)
         wanted = {"last": 1, "all": count, "none": 0}.get(output) if isinstance(output, str) else output
-        if not isinstance(wanted, int) or not 0 <= wanted <= count:
+        if not isinstance(wanted, int | np.integer) or not 0 <= wanted <= count:
             raise InputError(f'output must be "last", "all", "none" or a count up to {count}, not {output!r}')
         start = next((span.end for span in reversed(self._spans) if span.sequence is sequence), len(sequence))
         if start + count > self._limits.n_ctx:
@@ -136,5 +138,5 @@ def _array(entries: ArrayLike) -> np.ndarray:
     except ValueError:
         raise InputError("expected token ids or embedding rows of one length") from None
     if array.ndim == 0 or array.size == 0:
-        raise InputError("expected a list with at least one token")
+        raise InputError(f"expected a list with at least one token, not {entries!r:.60}")
     return array

@@ -12,6 +12,8 @@ def resolve(name: str | os.PathLike[str]) -> Path:
 
     Repositories are downloaded and safetensors are converted, once. For a split model the first shard is returned.
     """
+    if not isinstance(name, str | os.PathLike):
+        raise ModelError(f"a model's name must be a string or a path, not {name!r:.40}")
     if (path := local_path(name)).is_file():
         return path
     source, quant = parse_name(os.fspath(name))

@@ -27,10 +27,13 @@ class Adjustments:
         for path, scale in *self.lora, *self.control_vectors:
             if not isinstance(scale, Real) or not math.isfinite(scale):
                 raise InputError(f"the scale of {path} must be a finite number, not {scale!r}")
-        if self.control_layers and not 0 <= self.control_layers[0] <= self.control_layers[1]:
-            raise InputError(
-                f"control vectors cannot apply from layer {self.control_layers[0]} to {self.control_layers[1]}"
-            )
+        match self.control_layers:
+            case None:
+                pass
+            case [int(first), int(last)] if 0 <= first <= last:
+                pass
+            case layers:
+                raise InputError(f"control vectors need a first and a last layer, in order, not {layers!r:.40}")
 
     def override(self, file: GGUFFile) -> None:
         prefix = f"{file.architecture}.rope."
