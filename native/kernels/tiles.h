@@ -116,9 +116,9 @@ INLINE void group_dots(const Activations<F>* x, int g, auto weights, auto done) 
     constexpr int kSteps = kShape.group / 4;
     const auto start = [&](int r) LAMBDA { return kShape.has_minimum ? I32{} : splat<I32>(x[r].groups[g].start); };
     const auto four = [&](int r, int step) LAMBDA { return x[r].quants + g * kShape.group + 4 * step; };
-#if FORERUN_DOT
-    // The instruction has a long latency, so all the tile's sums advance together.
+    // Multiplications have a long latency, so all the tile's sums advance together.
     I32 dots[R][V];
+#if FORERUN_DOT
     UNROLL for (int r = 0; r < R; ++r) { UNROLL for (int v = 0; v < V; ++v) dots[r][v] = start(r); }
     UNROLL for (int step = 0; step < kSteps; ++step) {
         U32 w[V];
@@ -127,30 +127,28 @@ INLINE void group_dots(const Activations<F>* x, int g, auto weights, auto done) 
             UNROLL for (int v = 0; v < V; ++v) dots[r][v] = add_dots<(V > 1)>(dots[r][v], w[v], four(r, step));
         }
     }
-    UNROLL for (int r = 0; r < R; ++r) { UNROLL for (int v = 0; v < V; ++v) done(r, v, dots[r][v]); }
 #else
-    // The group's weights stay in registers while the rows pass. 16-bit sums are widened before they can overflow.
+    // 16-bit sums are widened after a run of steps, before they can overflow. A short run is finished row by row, so
+    // that its sums need no registers of their own.
     constexpr int kSafeSteps = 32767 / (2 * 127 * kShape.largest);
     constexpr int kRun = kSafeSteps >= kSteps ? kSteps : kSafeSteps >= 4 ? 4 : kSafeSteps >= 2 ? 2 : 1;
-    U32 w[kSteps][V];
-    UNROLL for (int step = 0; step < kSteps; ++step) {
-        UNROLL for (int v = 0; v < V; ++v) w[step][v] = weights(v, 4 * step);
-    }
-    UNROLL for (int r = 0; r < R; ++r) {
-        I32 dots[V];
-        I16 pairs[V];
-        UNROLL for (int v = 0; v < V; ++v) dots[v] = start(r);
-        UNROLL for (int step = 0; step < kSteps; ++step) {
+    constexpr int kHeld = kRun == 2 ? 2 : 1;
+    I16 pairs[R][V];
+    UNROLL for (int first = 0; first < kSteps; first += kHeld) {
+        U32 w[kHeld][V];
+        UNROLL for (int i = 0; i < kHeld * V; ++i) w[i / V][i % V] = weights(i % V, 4 * (first + i / V));
+        UNROLL for (int i = 0; i < R * kHeld; ++i) {
+            const int r = i / kHeld, step = first + i % kHeld;
             const U32 activations = splat<U32>(load<uint32_t>(four(r, step)));
             UNROLL for (int v = 0; v < V; ++v) {
-                const I16 products = multiply_pairs<is_signed(kShape)>(w[step][v], activations);
-                pairs[v] = step % kRun == 0 ? products : pairs[v] + products;
-                if (step % kRun == kRun - 1) dots[v] = add_pairs(dots[v], pairs[v]);
+                const I16 products = multiply_pairs<is_signed(kShape)>(w[step - first][v], activations);
+                pairs[r][v] = step % kRun == 0 ? products : pairs[r][v] + products;
+                if (step % kRun == kRun - 1) dots[r][v] = add_pairs(step < kRun ? start(r) : dots[r][v], pairs[r][v]);
             }
         }
-        UNROLL for (int v = 0; v < V; ++v) done(r, v, dots[v]);
     }
 #endif
+    UNROLL for (int r = 0; r < R; ++r) { UNROLL for (int v = 0; v < V; ++v) done(r, v, dots[r][v]); }
 }
 
 template <int V, int R>
@@ -163,12 +161,25 @@ template <class F, class Source, int V, int R>
 INLINE void quantized_tile(const Tile tile, auto breathe) {
     using Block = Activations<F>;
     constexpr bool kOneGroup = Block::kGroups == 1;
+    constexpr bool kPacked = __is_same(Source, Packed<F>);
+    // Such a tile needs all of AVX2's registers. With a whole block unrolled, the compiler would give them to the words
+    // that groups share and spill the sums. So the scales go to memory first, and the groups are a loop.
+    constexpr bool kCrowded = kPacked && !kOneGroup && !kHasDot && V > 1 && R > 2;
     const Block* x = reinterpret_cast<const Block*>(tile.activations);
     F32 sums[R][V];  // with one group to a block, the running totals; otherwise those of the current block
     if constexpr (kOneGroup) each_sum<V, R>([&](int r, int v) LAMBDA { sums[r][v] = load(tile.sum(r, v)); });
 
     for (size_t b = 0; b < static_cast<size_t>(tile.blocks); ++b, x += R) {
         const auto columns = [&](int v) LAMBDA { return tile.columns(b * Source::kBytes * kPanel, v); };
+        [[maybe_unused]] F32 scales[Block::kGroups][V], minimums[Block::kGroups][V];
+        if constexpr (kCrowded) {
+            UNROLL for (int v = 0; v < V; ++v) {
+                UNROLL for (int g = 0; g < Block::kGroups; ++g) {
+                    scales[g][v] = Source::scale(columns(v), g);
+                    if constexpr (F::kShape.has_minimum) minimums[g][v] = Source::minimum(columns(v), g);
+                }
+            }
+        }
         const auto add_group = [&](int g) LAMBDA {
             breathe();
             const auto weights = [&](int v, int index) LAMBDA { return Source::quants(columns(v), g, index); };
@@ -176,9 +187,10 @@ INLINE void quantized_tile(const Tile tile, auto breathe) {
                 const F32 dot = Block::kMagicStart ? fma(F32(dots), splat(x[r].scale), splat(x[r].unmagic))
                                 : kOneGroup        ? to_float(dots) * x[r].scale
                                                    : to_float(dots);
-                sums[r][v] = fma(dot, Source::scale(columns(v), g), sums[r][v]);
+                sums[r][v] = fma(dot, kCrowded ? scales[g][v] : Source::scale(columns(v), g), sums[r][v]);
                 if constexpr (F::kShape.has_minimum) {
-                    sums[r][v] = fma(splat(x[r].groups[g].sum), Source::minimum(columns(v), g), sums[r][v]);
+                    const F32 minimum = kCrowded ? minimums[g][v] : Source::minimum(columns(v), g);
+                    sums[r][v] = fma(splat(x[r].groups[g].sum), minimum, sums[r][v]);
                 }
             });
         };
@@ -187,7 +199,12 @@ INLINE void quantized_tile(const Tile tile, auto breathe) {
             continue;
         }
         each_sum<V, R>([&](int r, int v) LAMBDA { sums[r][v] = F32{}; });
-        if constexpr (__is_same(Source, Packed<F>)) {  // each group has shifts of its own
+        if constexpr (kCrowded) {
+            _Pragma("GCC unroll 1") for (int pair = 0; pair < Block::kGroups / 2; ++pair) {
+                add_group(2 * pair);
+                add_group(2 * pair + 1);
+            }
+        } else if constexpr (kPacked) {  // each group has shifts of its own
             UNROLL for (int g = 0; g < Block::kGroups; ++g) add_group(g);
         } else {
             _Pragma("GCC unroll 1") for (int g = 0; g < Block::kGroups; ++g) add_group(g);

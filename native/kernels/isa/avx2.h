@@ -3,7 +3,8 @@
 
 inline constexpr bool kHasDot = FORERUN_DOT;
 inline constexpr bool kNeedsUnsignedWeights = kHasDot;
-inline constexpr TileShape kStreamedTile{1, 8}, kBlockedTile{kHasDot ? 2 : 1, kHasDot ? 6 : 8}, kFloatTile{2, 6};
+inline constexpr TileShape kStreamedTile{kHasDot ? 1 : 2, kHasDot ? 8 : 4}, kBlockedTile{2, kHasDot ? 6 : 4};
+inline constexpr TileShape kFloatTile{2, 6};
 
 INLINE F32 fma(F32 a, F32 b, F32 c) { return _mm256_fmadd_ps(a, b, c); }
 INLINE F32 load_halves(const void* from) { return _mm256_cvtph_ps(load<__m128i>(from)); }
