@@ -14,6 +14,9 @@ from hypothesis import settings
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=50)
 settings.load_profile("seeded")
 
+# These tools write through a thread that they do not wait for, so now and then the end of their output is lost.
+LAST_WORDS = {"completion": "total time =", "perplexity": "PPL = ", "lookup-stats": "accept       ="}
+
 
 @pytest.fixture(scope="session")
 def shared_data():
@@ -33,7 +36,11 @@ def llama_cpp():
 
     def run(tool, *arguments, typed=""):
         command = [shutil.which(f"llama-{tool}", path=folder), *map(str, arguments)]
-        return subprocess.run(command, input=typed, capture_output=True, errors="replace", check=True)
+        for _ in range(10):
+            done = subprocess.run(command, input=typed, capture_output=True, errors="replace", check=True)
+            if "--help" in command or LAST_WORDS.get(tool, "") in done.stderr:
+                return done
+        raise AssertionError(f"llama-{tool} never finished its output:\n{done.stderr[-500:]}")
 
     return run
 
