@@ -5,12 +5,12 @@ from pathlib import Path
 
 from forerun.engine.generation import GenerationOptions
 from forerun.engine.lane import Lane
-from forerun.engine.prefixes import common_length
 from forerun.engine.request import Timings
 from forerun.engine.saved import is_current
 from forerun.errors import ModelError
 from forerun.runtime import Runtime
 from forerun.sampling import SamplingOptions
+from forerun.text.tokens import common_length
 
 log = logging.getLogger(__name__)
 

@@ -23,6 +23,7 @@ from forerun.errors import InputError
 from forerun.runtime import Runtime
 from forerun.text import ChatTemplate
 from forerun.text.conversation import Conversation
+from forerun.text.families import family_source
 
 log = logging.getLogger(__name__)
 
@@ -170,7 +171,9 @@ def _choose_mode(args: argparse.Namespace, runtime: Runtime) -> tuple[Manner, Co
     if conversation and not (args.in_prefix or args.in_suffix or args.in_prefix_bos):
         if not has_template:
             log.warning("the model has no chat template, so ChatML is used")
-        template = ChatTemplate.of(runtime.file, runtime.tokenizer, args.chat_template, plain=not args.jinja)
+        template = runtime.template
+        if not args.jinja:
+            template = ChatTemplate(runtime.tokenizer, family_source(template.source))
         thinking = {} if args.reasoning == "auto" else {"enable_thinking": args.reasoning == "on"}
         chat = Conversation(template, args.system_prompt, **thinking)
     elif args.system_prompt or args.chat_template or args.reasoning != "auto":

@@ -100,7 +100,7 @@ def sampling_options(args: argparse.Namespace) -> SamplingOptions:
         if given["json_schema"] is None:
             raise InputError("the JSON schema must be an object, not null")
     options = SamplingOptions(**{name: value for name, value in given.items() if value is not None})
-    if options.grammar or options.json_schema is not None:
+    if options.constrained:
         from forerun.sampling.grammar import compile_grammar
 
         compile_grammar(options)

@@ -6,11 +6,11 @@ import numpy as np
 
 from forerun import _native
 from forerun.drafting.protocols import DraftSession
-from forerun.engine.prefixes import common_length
 from forerun.engine.runner import Runner
 from forerun.errors import CacheFullError
 from forerun.graph.batch import Batch
 from forerun.graph.ops import Floats
+from forerun.text.tokens import common_length
 
 _BANDS = 10  # of the small model's confidence, each with its own record of being right
 

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
 from forerun.graph.backend import PAGE_TOKENS
+from forerun.text.tokens import common_length
 
 ROOT = -1
 
@@ -14,11 +15,6 @@ class _Node:
     parent: int
     tokens: tuple[int, ...]  # only a leaf can have less than a page
     children: list[tuple[tuple[int, ...], int]] = field(default_factory=list)  # (tokens, page), sorted
-
-
-def common_length(first: Sequence[int], second: Sequence[int]) -> int:
-    differences = (index for index, (a, b) in enumerate(zip(first, second, strict=False)) if a != b)
-    return next(differences, min(len(first), len(second)))
 
 
 class PrefixIndex:

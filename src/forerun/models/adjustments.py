@@ -45,7 +45,7 @@ class Adjustments:
 
 
 def rope_overrides(
-    rope_scaling: str | None = None, rope_freq_base: float | None = None, rope_freq_scale: float | None = None
+    rope_scaling: str | None, rope_freq_base: float | None, rope_freq_scale: float | None
 ) -> dict[str, float | str]:
     """llama.cpp's options as `Adjustments.rope`. None and 0 leave a value to the model."""
     if rope_scaling not in (None, "none", "linear", "yarn"):

@@ -91,6 +91,10 @@ class SamplingOptions:
         self.biases()
 
     @property
+    def constrained(self) -> bool:
+        return bool(self.grammar) or self.json_schema is not None
+
+    @property
     def order(self) -> list[str]:
         names = (name.strip().lower().replace("-", "_") for name in self.samplers)
         return [_ALIASES.get(name, name) for name in names]

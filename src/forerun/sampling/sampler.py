@@ -48,7 +48,7 @@ class Sampler:
             self._repeats["dry"] = Dry(options, window, history, lambda token: tokenizer.piece(token, special=True))
         self._chain = self._build_chain()
         self._grammar: Grammar | None = None
-        if options.grammar or options.json_schema is not None:
+        if options.constrained:
             from forerun.sampling import grammar
 
             self._grammar = grammar.Grammar(options, tokenizer)

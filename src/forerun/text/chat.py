@@ -8,7 +8,7 @@ from typing import Any, Self
 
 from forerun.errors import ForerunError
 from forerun.formats.gguf import GGUFFile
-from forerun.text.families import CHATML, family_source, template_source
+from forerun.text.families import CHATML
 from forerun.text.masking import Mask, any_opener, spelled_opener
 from forerun.text.messages import normalize
 from forerun.text.tokenizer import Tokenizer
@@ -23,11 +23,10 @@ class ChatTemplate:
         self._controls = {tokenizer.tokens[token] for token in tokenizer.control} - {""}
 
     @classmethod
-    def of(cls, file: GGUFFile, tokenizer: Tokenizer, override: str | None = None, *, plain: bool = False) -> Self:
-        """The override, or the model's template, or ChatML marked `is_default`. `plain` takes its family's instead."""
-        source = template_source(override) if override else file.get("tokenizer.chat_template", str, "")
-        jinja = CHATML if source in ("", "chatml") else source
-        template = cls(tokenizer, family_source(jinja) if plain else jinja)
+    def of(cls, file: GGUFFile, tokenizer: Tokenizer, override: str | None = None) -> Self:
+        """The override, or the model's template, or ChatML marked `is_default`."""
+        source = override or file.get("tokenizer.chat_template", str, "")
+        template = cls(tokenizer, CHATML if source in ("", "chatml") else source)
         template.is_default = not source
         return template
 

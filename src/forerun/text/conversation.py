@@ -2,11 +2,11 @@
 
 from collections.abc import Sequence
 from contextlib import suppress
-from itertools import takewhile
 from typing import NamedTuple
 
 from forerun.errors import ForerunError
 from forerun.text.chat import ChatTemplate
+from forerun.text.tokens import common_length
 
 
 class Turn(NamedTuple):
@@ -38,10 +38,8 @@ class Conversation:
         earlier = self._encode(self._messages, False) if self._text else self.opening()
         ends = self._template.tokenizer.end_of_generation
         turns, places = sum(token in ends for token in earlier), [at for at, token in enumerate(whole) if token in ends]
-        if self._text and 0 < turns <= len(places):
-            known = places[turns - 1] + 1
-        else:
-            known = sum(1 for _ in takewhile(lambda pair: pair[0] == pair[1], zip(earlier, whole, strict=False)))
+        by_turns = self._text and 0 < turns <= len(places)
+        known = places[turns - 1] + 1 if by_turns else common_length(earlier, whole)
         continues = self._text and text.startswith(self._text)
         self._messages, self._text = [*messages, {"role": "assistant", "content": ""}], text
         return Turn(whole[known:], None if continues else whole)
