@@ -1,6 +1,7 @@
 """Reading the files of a checkpoint's folder. Every fault in one becomes a ModelError that names it."""
 
 import json
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -9,14 +10,24 @@ import numpy as np
 from numpy.typing import NDArray
 from safetensors import SafetensorError, safe_open
 
+from forerun.convert.pickles import Pickles
 from forerun.errors import ModelError
 
-WEIGHTS = "model.safetensors"
-WEIGHT_INDEX = "model.safetensors.index.json"
+INDEX_SUFFIX = ".index.json"
+# In order of preference. Each is the one file of weights, or the index of its shards.
+WEIGHT_FILES = (
+    "model.safetensors",
+    "model.safetensors.index.json",
+    "pytorch_model.bin",
+    "pytorch_model.bin.index.json",
+)
 TOKENIZER_FILES = (
     "tokenizer.json",
     "tokenizer.model",
+    "vocab.json",
+    "merges.txt",
     "tokenizer_config.json",
+    "special_tokens_map.json",
     "added_tokens.json",
     "chat_template.jinja",
     "chat_template.json",
@@ -58,41 +69,55 @@ def shard_names(index: Path) -> list[str]:
     weight_map = read_json(index).get("weight_map")
     if not isinstance(weight_map, dict) or not weight_map:
         raise ModelError(f"{index.name} has no weight_map")
+    suffix = Path(index.name.removesuffix(INDEX_SUFFIX)).suffix
     for name in weight_map.values():
-        if not isinstance(name, str) or Path(name).name != name or not name.endswith(".safetensors"):
-            raise ModelError(f"{index.name} names {name!r}, which is not a safetensors file in the same folder")
+        if not isinstance(name, str) or Path(name).name != name or not name.endswith(suffix):
+            raise ModelError(f"{index.name} names {name!r}, which is not a {suffix[1:]} file in the same folder")
     return sorted(set(weight_map.values()))
 
 
 class Weights:
-    """The tensors of one safetensors file, or of several under an index."""
+    """The tensors of one safetensors or PyTorch file, or of several under an index."""
 
-    def __init__(self, folder: Path) -> None:
-        sharded = not (folder / WEIGHTS).exists()
-        if sharded and not (folder / WEIGHT_INDEX).exists():
-            raise ModelError(f"the checkpoint has neither {WEIGHTS} nor {WEIGHT_INDEX}; only safetensors are read")
-        self.files = [folder / name for name in (shard_names(folder / WEIGHT_INDEX) if sharded else [WEIGHTS])]
+    def __init__(self, folder: Path, choices: Sequence[str] = WEIGHT_FILES) -> None:
+        first = next((name for name in choices if (folder / name).exists()), None)
+        if first is None:
+            raise ModelError(f"the checkpoint has no weights: neither {' nor '.join(choices)}")
+        names = shard_names(folder / first) if first.endswith(INDEX_SUFFIX) else [first]
+        self.files = [folder / name for name in names]
         self.shapes: dict[str, tuple[int, ...]] = {}
+        self.types: dict[str, str] = {}  # as safetensors names them
         self._homes: dict[str, Path] = {}
+        self._format = Pickles() if self.files[0].suffix == ".bin" else _Safetensors()
         for path in self.files:
-            self._add(path)
+            require(path)
+            for name, (kind, shape) in self._format.contents(path).items():
+                if name in self._homes:
+                    raise ModelError(f"tensor {name} is in both {self._homes[name].name} and {path.name}")
+                self.shapes[name], self.types[name], self._homes[name] = shape, kind, path
 
-    def _add(self, path: Path) -> None:
-        require(path)
+    def check(self, name: str) -> None:
+        """Refuses a tensor that does not hold floats."""
+        if (kind := self.types[name]) not in ("F32", "F16", "BF16"):
+            raise ModelError(f"tensor {name} has type {kind}; only F32, F16 and BF16 are converted")
+
+    def read(self, name: str, start: int, stop: int) -> NDArray[np.float32]:
+        """Rows [start, stop) of a tensor of floats, or of bytes such as MXFP4's blocks."""
+        if self.types[name] != "U8":
+            self.check(name)
+        return self._format.read(self._homes[name], name, slice(start, stop))
+
+
+class _Safetensors:
+    def contents(self, path: Path) -> dict[str, tuple[str, tuple[int, ...]]]:
         try:
             with safe_open(path, "numpy") as file:
                 tensors = {name: file.get_slice(name) for name in file.offset_keys()}
-                for name, tensor in tensors.items():
-                    if name in self._homes:
-                        raise ModelError(f"tensor {name} is in both {self._homes[name].name} and {path.name}")
-                    if (kind := tensor.get_dtype()) not in ("F32", "F16", "BF16"):
-                        raise ModelError(f"tensor {name} has type {kind}; only F32, F16 and BF16 are converted")
-                    self.shapes[name], self._homes[name] = tuple(tensor.get_shape()), path
+                return {name: (tensor.get_dtype(), tuple(tensor.get_shape())) for name, tensor in tensors.items()}
         except SafetensorError as error:
             raise ModelError(f"{path.name} is damaged or cut short: {error}") from error
 
-    def read(self, name: str, start: int, stop: int) -> NDArray[np.float32]:
-        """Rows [start, stop) of a tensor."""
+    def read(self, path: Path, name: str, rows: slice) -> NDArray[np.float32]:
         # Mapped pages count as ours until the file is closed, so it is opened for each read.
-        with safe_open(self._homes[name], "numpy") as file:
-            return np.asarray(file.get_slice(name)[start:stop], dtype=np.float32)
+        with safe_open(path, "numpy") as file:
+            return np.asarray(file.get_slice(name)[rows], dtype=np.float32)

@@ -1,6 +1,7 @@
 """Turning a repository or a local folder into a cached GGUF file."""
 
 import hashlib
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -29,7 +30,9 @@ def from_repository(name: str, quant: str | None) -> Path:
             return cached
         repository = Repository(name)
         ready = ReadyModels(repository.files)
-        convertible = "config.json" in repository.files and any(f.endswith(".safetensors") for f in repository.files)
+        # Reading .bin weights needs PyTorch, so any GGUF file comes before them.
+        weights = r".*\.safetensors" if ready else r".*\.safetensors|pytorch_model.*\.bin"
+        convertible = "config.json" in repository.files and any(re.fullmatch(weights, f) for f in repository.files)
         if convertible and not (ready.offers(quant) if quant else ready.preferred()):
             chosen = quant or _DEFAULT_OUTTYPE
             folder = scratch / name.partition("/")[2]
@@ -38,7 +41,7 @@ def from_repository(name: str, quant: str | None) -> Path:
             chosen, files = ready.choose(quant)
             path = shelf.find(chosen) or shelf.store(chosen, repository.download(files, scratch / "download"))
         else:
-            raise ModelError("the repository has neither GGUF files nor safetensors with a config.json")
+            raise ModelError("the repository has neither GGUF files nor safetensors or .bin weights with a config.json")
         if quant is None:
             shelf.set_default(chosen)
         return path
@@ -64,17 +67,20 @@ def from_folder(folder: Path, quant: str | None) -> Path:
 
 def _download_and_convert(repository: "Repository", folder: Path, outtype: str) -> Path:
     from forerun.convert import check_config, convert
-    from forerun.convert.folder import TOKENIZER_FILES, WEIGHT_INDEX, WEIGHTS, shard_names
+    from forerun.convert.folder import INDEX_SUFFIX, TOKENIZER_FILES, WEIGHT_FILES, shard_names
+    from forerun.convert.pickles import import_torch
     from forerun.convert.writing import parse_outtype
 
     parse_outtype(outtype)
     repository.download(["config.json"], folder)
     check_config(folder)
     repository.download([name for name in TOKENIZER_FILES if name in repository.files], folder)
-    if WEIGHTS in repository.files or WEIGHT_INDEX not in repository.files:
-        repository.download([WEIGHTS], folder)
-    else:
-        repository.download(shard_names(*repository.download([WEIGHT_INDEX], folder)), folder)
+    weights = next((name for name in WEIGHT_FILES if name in repository.files), WEIGHT_FILES[0])
+    if ".bin" in weights:
+        import_torch()
+    repository.download([weights], folder)
+    if weights.endswith(INDEX_SUFFIX):
+        repository.download(shard_names(folder / weights), folder)
     outfile = folder / f"{folder.name}-{outtype}.gguf"
     convert(folder, outfile, outtype)
     return outfile
@@ -84,7 +90,7 @@ def _fingerprint(folder: Path) -> str:
     """Changes when a file that conversion may read does. Hashing the contents would take seconds at every start."""
     digest = hashlib.sha256()
     for path in sorted(folder.iterdir()):
-        if path.suffix in (".json", ".safetensors", ".model", ".jinja") and path.is_file():
+        if path.name.endswith((".json", ".safetensors", ".bin", ".model", ".jinja", "merges.txt")) and path.is_file():
             status = path.stat()
             digest.update(ascii((path.name, status.st_size, status.st_mtime_ns)).encode())
     return digest.hexdigest()[:16]
