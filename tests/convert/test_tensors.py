@@ -40,7 +40,8 @@ def test_tied_embeddings_are_stored_once(empty):
 def test_matrices_take_the_output_type_and_vectors_stay_exact(llama, outtype, error):
     exact = {name: tensor.to_float().copy() for name, tensor in llama.convert().tensors.items()}
     for name, tensor in llama.convert(outtype).tensors.items():
-        assert tensor.type.name == (outtype.upper() if len(tensor.shape) == 2 else "F32")
+        matrix = "Q8_0" if name == "output.weight" and outtype[0] == "Q" else outtype.upper()
+        assert tensor.type.name == (matrix if len(tensor.shape) == 2 else "F32")
         assert np.abs(tensor.to_float() - exact[name]).max() <= error * np.abs(exact[name]).max()
 
 
@@ -51,8 +52,8 @@ def test_rows_that_the_block_does_not_divide_fall_back_to_f16(empty):
 
 
 def test_an_unknown_output_type_lists_the_choices(llama):
-    with pytest.raises(InputError, match=r"'Q4_K_M'.*F32, F16, BF16, Q8_0"):
-        llama.convert("Q4_K_M")
+    with pytest.raises(InputError, match=r"'IQ1_S'.*F32, F16, BF16, Q8_0"):
+        llama.convert("IQ1_S")
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
@@ -151,7 +152,7 @@ def test_a_failure_halfway_keeps_the_earlier_output(llama):
 
 
 def test_the_weights_are_never_overwritten(llama):
-    with pytest.raises(InputError, match="part of the checkpoint"):
+    with pytest.raises(InputError, match="part of the input"):
         convert(llama.path, llama.path / "model.safetensors")
 
 

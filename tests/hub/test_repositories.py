@@ -95,7 +95,7 @@ def test_only_the_chosen_ready_files_are_downloaded(hub, files, quant, expected)
         (SHARDS[:1], "", "00002-of-00002.gguf is missing"),
         (["mmproj-Q8_0.gguf", "pytorch_model.bin"], "", "neither GGUF files nor safetensors"),
         (["../../../m-Q8_0.gguf"], "", "neither GGUF files nor safetensors"),
-        (["config.json", "model.safetensors"], ":Q4_K_M", "choose from F32"),
+        (["config.json", "model.safetensors"], ":IQ1_S", "choose from F32"),
     ],
 )
 def test_a_choice_that_cannot_be_made_downloads_nothing(hub, files, quant, message):

@@ -10,8 +10,7 @@ from forerun.convert.folder import Weights, read_json
 from forerun.convert.plan import plan_tensors
 from forerun.convert.vocabulary import add_vocabulary
 from forerun.convert.writing import parse_outtype, write_model
-from forerun.errors import InputError, ModelError
-from forerun.formats.atomic import replacing
+from forerun.errors import ModelError
 from forerun.models import architectures
 from forerun.models.checkpoint import Checkpoint, Config
 
@@ -22,13 +21,11 @@ _VALUE_TYPES = {int: gguf.GGUFValueType.UINT32, float: gguf.GGUFValueType.FLOAT3
 
 def convert(source: Path, outfile: Path, outtype: str = "Q8_0") -> None:
     """Converts the checkpoint in the folder `source`. `outfile` appears whole or not at all."""
-    weight_type = parse_outtype(outtype)
+    recipe = parse_outtype(outtype)
     config = read_json(source / "config.json")
     architecture, checkpoint = _find_architecture(config)
     metadata = checkpoint.metadata(config)
     weights = Weights(source)
-    if outfile.exists() and any(outfile.samefile(path) for path in weights.files):
-        raise InputError(f"{outfile} is part of the checkpoint; choose another output file")
     tensors = plan_tensors(weights, architecture, checkpoint, config)
 
     name = source.resolve().name
@@ -38,9 +35,8 @@ def convert(source: Path, outfile: Path, outtype: str = "Q8_0") -> None:
     for key, value in metadata.items():
         writer.add_key_value(f"{architecture}.{key}", value, _VALUE_TYPES[type(value)])
     add_vocabulary(writer, source, config, int(metadata["vocab_size"]))
-    log.info("converting %s to %s", name, weight_type.name)
-    with replacing(outfile) as partial:
-        write_model(writer, partial, tensors, weight_type)
+    log.info("converting %s to %s", name, recipe.name)
+    write_model(writer, outfile, tensors, recipe, inputs=weights.files)
 
 
 def check_config(source: Path) -> None:

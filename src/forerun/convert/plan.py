@@ -1,8 +1,7 @@
 """Which tensors the GGUF will hold. The whole checkpoint is checked here, before a byte is written."""
 
 import re
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from collections.abc import Iterator
 from functools import partial
 
 import gguf
@@ -10,15 +9,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from forerun.convert.folder import Weights
+from forerun.convert.writing import PlannedTensor
 from forerun.errors import ModelError
 from forerun.models.checkpoint import Checkpoint, Config
-
-
-@dataclass(frozen=True)
-class PlannedTensor:
-    name: str
-    shape: tuple[int, ...]
-    read: Callable[[slice], NDArray[np.float32]]  # a run of rows, in the GGUF's order
 
 
 def plan_tensors(weights: Weights, architecture: str, checkpoint: Checkpoint, config: Config) -> list[PlannedTensor]:

@@ -1,71 +1,172 @@
-"""Encoding tensors and streaming them into a GGUF file."""
+"""Streaming tensors into a GGUF file or its shards, for conversion and quantisation alike."""
 
 import math
-from collections.abc import Iterator, Sequence
-from contextlib import closing
+import os
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, closing
+from dataclasses import dataclass, replace
+from itertools import islice
 from pathlib import Path
+from typing import Any
 
 import gguf
 import numpy as np
 from gguf import GGMLQuantizationType as WeightType
+from numpy.typing import NDArray
 from rich.console import Console
 from rich.progress import Progress
 
-from forerun.convert.plan import PlannedTensor
-from forerun.errors import InputError, ModelError
+from forerun.backends.resources import usable_cores
+from forerun.errors import InputError
+from forerun.formats.atomic import replacing
+from forerun.quantize.encoding import encode
+from forerun.quantize.recipes import Recipe, choose_types, parse_outtype
 
-OUTTYPES = ("F32", "F16", "BF16", "Q8_0", "Q5_1", "Q5_0", "Q4_1", "Q4_0")
-SLAB_VALUES = 1 << 22  # 16 MB as floats; this, not the largest tensor, sets the memory that conversion needs
+__all__ = ["PlannedTensor", "Recipe", "Split", "parse_outtype", "write_model"]
+
+SLAB_VALUES = 1 << 22  # 16 MB as floats; this, not the largest tensor, sets the memory that writing needs
+_MAX_SHARDS = 0xFFFF  # split.count has 16 bits
 
 
-def parse_outtype(outtype: str) -> WeightType:
-    if outtype.upper() not in OUTTYPES:
-        raise InputError(f"safetensors cannot be converted to {outtype!r}; choose from {', '.join(OUTTYPES)}")
-    return WeightType[outtype.upper()]
+@dataclass(frozen=True)
+class PlannedTensor:
+    """`read` gives a run of the first axis, in the GGUF's order: as floats, or as uint8 if it is in `type` already."""
+
+    name: str
+    shape: tuple[int, ...]
+    read: Callable[[slice], NDArray[Any]]
+    type: WeightType | None = None  # None leaves the choice to the recipe
+
+    @property
+    def size(self) -> int:
+        """In bytes, once the type is known."""
+        assert self.type is not None
+        block, block_bytes = gguf.GGML_QUANT_SIZES[self.type]
+        return math.prod(self.shape) // block * block_bytes
 
 
-def write_model(writer: gguf.GGUFWriter, path: Path, tensors: Sequence[PlannedTensor], outtype: WeightType) -> None:
-    """Writes the metadata that `writer` holds, and then the tensors."""
-    writer.add_file_type(gguf.LlamaFileType["ALL_F32" if outtype == WeightType.F32 else f"MOSTLY_{outtype.name}"])
-    writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
-    types = [_stored_type(tensor.shape, outtype) for tensor in tensors]
-    sizes = [math.prod(gguf.quant_shape_to_byte_shape(t.shape, kind)) for t, kind in zip(tensors, types, strict=True)]
-    for tensor, kind, size in zip(tensors, types, sizes, strict=True):
-        writer.add_tensor_info(tensor.name, tensor.shape, np.dtype(np.float32), size, raw_dtype=kind)
+@dataclass(frozen=True)
+class Split:
+    """Where one shard ends and the next begins. A limit of 0 is none, and a tensor is never cut."""
+
+    max_bytes: int = 0
+    max_tensors: int = 0
+    counts: tuple[int, ...] = ()  # the tensors in each of the first shards; (0,) keeps the first for metadata alone
+
+    def divide(self, tensors: Iterable[PlannedTensor]) -> list[list[PlannedTensor]]:
+        rest = iter(tensors)
+        shards = [list(islice(rest, count)) for count in self.counts]
+        size = 0
+        for index, tensor in enumerate(rest):
+            if index == 0 or 0 < self.max_tensors <= len(shards[-1]) or 0 < self.max_bytes < size + tensor.size:
+                shards.append([])
+                size = 0
+            shards[-1].append(tensor)
+            size += tensor.size
+        return shards or [[]]
+
+
+def write_model(
+    writer: gguf.GGUFWriter,
+    path: Path,
+    tensors: Sequence[PlannedTensor],
+    recipe: Recipe | None,
+    split: Split | None = None,
+    inputs: Iterable[Path] = (),
+    *,
+    importance: Mapping[str, NDArray[np.float32]] | None = None,
+    threads: int | None = None,
+) -> list[Path]:
+    """Writes the metadata that `writer` holds and then the tensors, and returns the files, which appear together.
+
+    Without a recipe the metadata is left as it is, and tensors that name no type are F32. No file of `inputs` is
+    ever replaced. `importance` has a row for each matrix of a tensor.
+    """
+    types = {}
+    if recipe:
+        metadata = {key: field.value for key, field in writer.kv_data[0].items()}
+        types = choose_types(recipe, {tensor.name: tensor.shape for tensor in tensors}, metadata)
+        _set(writer, gguf.Keys.General.FILE_TYPE, recipe.file_type, gguf.GGUFValueType.UINT32)
+        _set(writer, gguf.Keys.General.QUANTIZATION_VERSION, gguf.GGML_QUANT_VERSION, gguf.GGUFValueType.UINT32)
+    typed = [replace(t, type=types.get(t.name, WeightType.F32)) if t.type is None else t for t in tensors]
+    shards = (split or Split()).divide(typed)
+    paths = _output_paths(path, len(shards), list(inputs))
+    threads = threads or usable_cores()
+
+    console = Console(stderr=True)
+    progress = Progress(console=console, transient=True, redirect_stdout=False, disable=not console.is_terminal)
+    with progress, ExitStack() as renames:
+        task = progress.add_task("writing", total=sum(tensor.size for tensor in typed))
+        for index, shard in enumerate(shards):
+            partial = renames.enter_context(replacing(paths[index]))
+            header = _shard_header(writer, index, len(shards), len(typed))
+            _write_header(header, partial, shard)
+            with partial.open("ab") as file:  # the header's writer takes only whole tensors
+                header.write_padding(file, file.tell())
+                for tensor in shard:
+                    for slab in _slabs(tensor, (importance or {}).get(tensor.name), threads):
+                        progress.advance(task, file.write(slab.data))
+                    header.write_padding(file, tensor.size)
+                file.flush()
+                os.fsync(file.fileno())  # a full disk must show before any shard has its name
+        # The first shard is renamed last, and an older one must not lead to a mixture of two models meanwhile.
+        if len(paths) > 1:
+            paths[0].unlink(missing_ok=True)
+    return paths
+
+
+def _output_paths(path: Path, count: int, inputs: Sequence[Path]) -> list[Path]:
+    if count > _MAX_SHARDS:
+        raise InputError(f"{count} shards are more than the {_MAX_SHARDS} that GGUF allows")
+    if not path.parent.is_dir():
+        raise InputError(f"cannot write {path}: there is no folder {path.parent}")
+    stem = path.name.removesuffix(".gguf")
+    paths = [path.parent / f"{stem}-{n + 1:05}-of-{count:05}.gguf" for n in range(count)] if count > 1 else [path]
+    for existing in filter(Path.exists, paths):
+        if any(existing.samefile(source) for source in inputs if source.exists()):
+            raise InputError(f"{existing} is part of the input; choose another output file")
+        if not existing.is_file():
+            raise InputError(f"cannot write {existing}: it is not a regular file")
+    return paths
+
+
+def _set(writer: gguf.GGUFWriter, key: str, value: int, kind: gguf.GGUFValueType) -> None:
+    writer.kv_data[0][key] = gguf.GGUFValue(value, kind)  # `add_key_value` warns if the key is there
+
+
+def _shard_header(first: gguf.GGUFWriter, index: int, count: int, tensors: int) -> gguf.GGUFWriter:
+    """The model's metadata is in the first shard alone."""
+    writer = first
+    if index:
+        writer = type(first)(None, first.arch)
+        writer.kv_data[0].clear()
+    if count > 1:
+        _set(writer, gguf.Keys.Split.LLM_KV_SPLIT_NO, index, gguf.GGUFValueType.UINT16)
+        _set(writer, gguf.Keys.Split.LLM_KV_SPLIT_COUNT, count, gguf.GGUFValueType.UINT16)
+        _set(writer, gguf.Keys.Split.LLM_KV_SPLIT_TENSORS_COUNT, tensors, gguf.GGUFValueType.INT32)
+    return writer
+
+
+def _write_header(writer: gguf.GGUFWriter, path: Path, tensors: Sequence[PlannedTensor]) -> None:
+    for tensor in tensors:
+        writer.add_tensor_info(tensor.name, tensor.shape, np.dtype(np.float32), tensor.size, raw_dtype=tensor.type)
     with closing(writer):
         writer.write_header_to_file(path)
         writer.write_kv_data_to_file()
         writer.write_ti_data_to_file()
 
-    # The writer takes only whole tensors, so their data is appended without it.
-    console = Console(stderr=True)
-    progress = Progress(console=console, transient=True, redirect_stdout=False, disable=not console.is_terminal)
-    with path.open("ab") as file, progress:
-        task = progress.add_task("converting", total=sum(sizes))
-        writer.write_padding(file, file.tell())
-        for tensor, kind, size in zip(tensors, types, sizes, strict=True):
-            for slab in _encode(tensor, kind):
-                progress.advance(task, file.write(slab))
-            writer.write_padding(file, size)
 
-
-def _stored_type(shape: tuple[int, ...], outtype: WeightType) -> WeightType:
-    if len(shape) == 1:  # norms and biases are tiny, and every value passes through them
-        return WeightType.F32
-    block, _ = gguf.GGML_QUANT_SIZES[outtype]
-    return WeightType.F16 if shape[-1] % block else outtype
-
-
-def _encode(tensor: PlannedTensor, kind: WeightType) -> Iterator[bytes]:
-    rows, step = tensor.shape[0], max(1, SLAB_VALUES // math.prod(tensor.shape[1:]))
-    for start in range(0, rows, step):
-        values = tensor.read(slice(start, min(start + step, rows)))
-        largest = np.maximum(values.max(), -values.min())
-        if not np.isfinite(largest):
-            raise ModelError(f"the weights for {tensor.name} hold NaN or infinity")
-        # The block types keep their scales and offsets as F16, so they share its range.
-        if kind not in (WeightType.F32, WeightType.BF16) and largest > np.finfo(np.float16).max:
-            raise ModelError(f"{tensor.name} holds {largest:g}, which is too large for {kind.name}; use BF16 or F32")
-        with np.errstate(over="ignore", invalid="ignore"):  # a block of near-zeros has no finite inverse scale
-            encoded = gguf.quantize(values, kind)
-        yield encoded.tobytes()
+def _slabs(tensor: PlannedTensor, importance: NDArray[np.float32] | None, threads: int) -> Iterator[NDArray[Any]]:
+    assert tensor.type is not None
+    if not tensor.size:
+        return
+    length = tensor.shape[0] if tensor.shape else 1
+    step = max(1, SLAB_VALUES // math.prod(tensor.shape[1:])) if len(tensor.shape) > 1 else length
+    for start in range(0, length, step):
+        part = slice(start, min(start + step, length))
+        values = tensor.read(part)
+        if values.dtype == np.uint8:
+            yield np.ascontiguousarray(values)
+        else:
+            weights = importance[part] if importance is not None and len(tensor.shape) > 2 else importance
+            yield encode(tensor.name, values, tensor.type, weights, threads)
