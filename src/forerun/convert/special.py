@@ -9,6 +9,7 @@ from gguf import GGUFWriter
 from tokenizers import Tokenizer
 
 from forerun.convert.folder import read_json, read_text
+from forerun.convert.tokenizer_files import spelling
 from forerun.errors import ModelError
 from forerun.models.checkpoint import Config
 
@@ -38,9 +39,7 @@ def add_special_tokens(
     automatic = _automatic_tokens(tokenizer) if tokenizer else {}
     text_config = config["text_config"] if isinstance(config.get("text_config"), dict) else {}
     for kind, stored in _KINDS.items():
-        entry = settings.get(f"{kind}_token")
-        spelling = entry.get("content") if isinstance(entry, dict) else entry
-        named = ids.get(spelling) if isinstance(spelling, str) else None
+        named = ids.get(text) if (text := spelling(settings.get(f"{kind}_token"))) else None
         candidates = (named, automatic.get(kind), config.get(f"{kind}_token_id"), text_config.get(f"{kind}_token_id"))
         for index in dict.fromkeys(index for index in candidates if type(index) is int):
             if index < 0:

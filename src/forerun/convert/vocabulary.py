@@ -3,16 +3,17 @@
 import json
 import logging
 import re
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from gguf import GGUFWriter, TokenType
-from sentencepiece import SentencePieceProcessor
-from tokenizers import Tokenizer
+from google.protobuf.message import DecodeError
+from sentencepiece.sentencepiece_model_pb2 import ModelProto  # type: ignore[attr-defined]
 
-from forerun.convert.folder import read_json, read_text, require
+from forerun.convert.folder import read_json, require
 from forerun.convert.special import add_chat_template, add_special_tokens
+from forerun.convert.tokenizer_files import load_tokenizer, read_settings
 from forerun.errors import ModelError
 from forerun.models.checkpoint import Config
 from forerun.text.splitting import identify
@@ -20,7 +21,10 @@ from forerun.text.splitting import identify
 log = logging.getLogger(__name__)
 
 # Many checkpoints forget to mark their control tokens as special.
-_CONTROL_SPELLING = re.compile(r"<\|.*\|>|<｜.*｜>|<unused.*>|<pad>|<mask>")
+_CONTROL_SPELLING = re.compile(r"<\|.*\|>|<｜.*｜>|<unused.*>|<pad>|<mask>|<2mass>|\[@BOS@]")
+# Gemma 4 calls these special, but a reply cannot be understood without them.
+_VISIBLE = {"<|channel>", "<channel|>", "<|tool_call>", "<tool_call|>", "<|tool_response>", "<tool_response|>", '<|"|>'}
+_PLAIN_TYPES = (TokenType.NORMAL, TokenType.USER_DEFINED)
 _BYTE_SPELLING = re.compile(r"<0x[0-9A-F]{2}>")
 
 
@@ -33,21 +37,26 @@ class _Token:
 
 def add_vocabulary(writer: GGUFWriter, folder: Path, config: Config, size: int) -> None:
     """Adds every tokenizer key. The list is padded to `size`, the number of rows in the embedding."""
-    settings = read_json(folder / "tokenizer_config.json", optional=True)
-    tokenizer = _load_tokenizer(folder / "tokenizer.json")
+    settings = read_settings(folder)
+    tokenizer = load_tokenizer(folder, settings, config)
     spec = json.loads(tokenizer.to_str()) if tokenizer else {}  # the library's own output, so no field is missing
     model = spec.get("model", {})
     byte_level = model.get("type") == "BPE" and not model["byte_fallback"] and _has_step(spec, "ByteLevel")
+    byte_fallback = model.get("type") == "BPE" and model["byte_fallback"]
     if byte_level:
         tokens = _add_byte_level(writer, spec)
+    elif byte_fallback and str(config.get("model_type")).startswith("gemma4"):
+        tokens = _add_gemma4(writer, spec)
     elif (folder / "tokenizer.model").exists():
         tokens = _add_sentencepiece(writer, folder / "tokenizer.model", settings)
-    elif model.get("type") == "BPE" and model["byte_fallback"]:
+    elif byte_fallback:
         tokens = _add_byte_fallback(writer, spec)
     elif tokenizer:
         raise ModelError(f"tokenizer.json holds a {model['type']} model that is neither byte-level nor byte-fallback")
     else:
-        raise ModelError("the checkpoint has neither tokenizer.json nor tokenizer.model")
+        raise ModelError(
+            "the checkpoint has neither tokenizer.json nor tokenizer.model, nor vocab.json with merges.txt"
+        )
     if (count := max(tokens, default=-1) + 1) > size:
         raise ModelError(f"the tokenizer has {count} tokens, but the model has room for {size}")
 
@@ -59,13 +68,13 @@ def add_vocabulary(writer: GGUFWriter, folder: Path, config: Config, size: int) 
             log.warning(
                 "skipping added token %r: its id %d is not below the vocabulary size %d", token.text, index, size
             )
-        elif index not in tokens or tokens[index].text != token.text or tokens[index].type == TokenType.NORMAL:
-            # llama.cpp looks for added tokens in the raw text, before spaces become ▁.
-            plain = token.type == TokenType.USER_DEFINED and not byte_level
-            tokens[index] = replace(token, text=token.text.replace("▁", " ")) if plain else token
+        elif index not in tokens or tokens[index].text != token.text or tokens[index].type in _PLAIN_TYPES:
+            tokens[index] = token
 
     padded = [tokens.get(index) or _Token(f"[PAD{index}]", TokenType.UNUSED, -10000.0) for index in range(size)]
-    writer.add_token_list([token.text for token in padded])
+    # llama.cpp looks for user-defined tokens in the raw text, before spaces become ▁.
+    raw = None if byte_level else TokenType.USER_DEFINED
+    writer.add_token_list([token.text.replace("▁", " ") if token.type == raw else token.text for token in padded])
     writer.add_token_types([token.type for token in padded])
     if not byte_level:
         writer.add_token_scores([token.score for token in padded])
@@ -74,16 +83,6 @@ def add_vocabulary(writer: GGUFWriter, folder: Path, config: Config, size: int) 
     named = {token.text: index for index, token in sorted((tokens | added).items(), reverse=True)}  # the first id wins
     add_special_tokens(writer, tokenizer, settings, config, named, size)
     add_chat_template(writer, folder, settings)
-
-
-def _load_tokenizer(path: Path) -> Tokenizer | None:
-    if not path.exists():
-        return None
-    text = read_text(path)
-    try:
-        return Tokenizer.from_str(text)
-    except Exception as error:  # the library raises nothing more specific
-        raise ModelError(f"{path.name} is not a valid tokenizer: {error}") from error
 
 
 def _steps(stage: Any) -> list[dict[str, Any]]:
@@ -100,41 +99,55 @@ def _has_step(spec: dict[str, Any], kind: str) -> bool:
 
 
 def _add_byte_level(writer: GGUFWriter, spec: dict[str, Any]) -> dict[int, _Token]:
-    if not spec["model"]["merges"]:
-        raise ModelError("tokenizer.json lists no merges")
     writer.add_tokenizer_model("gpt2")
     writer.add_tokenizer_pre(identify(spec))
-    writer.add_token_merges([" ".join(pair) for pair in spec["model"]["merges"]])
+    _add_merges(writer, spec)
     return {index: _Token(text, TokenType.NORMAL) for text, index in spec["model"]["vocab"].items()}
+
+
+def _add_gemma4(writer: GGUFWriter, spec: dict[str, Any]) -> dict[int, _Token]:
+    writer.add_tokenizer_model("gemma4")
+    writer.add_add_space_prefix(False)
+    _add_merges(writer, spec)
+    return _scored_by_merges(spec)
+
+
+def _add_merges(writer: GGUFWriter, spec: dict[str, Any]) -> None:
+    if not spec["model"]["merges"]:
+        raise ModelError("the tokenizer lists no merges")
+    writer.add_token_merges([" ".join(pair) for pair in spec["model"]["merges"]])
 
 
 def _add_sentencepiece(writer: GGUFWriter, path: Path, settings: dict[str, Any]) -> dict[int, _Token]:
     require(path)
-    model = SentencePieceProcessor()
+    model = ModelProto()
     try:
-        model.LoadFromSerializedProto(path.read_bytes())
-    except (RuntimeError, ValueError) as error:
-        raise ModelError(f"{path.name} is damaged, or is not a SentencePiece model") from error
-    space_prefix = settings.get("add_prefix_space")
-    _declare_sentencepiece(writer, model.Normalize("a").startswith("▁") if space_prefix is None else bool(space_prefix))
-    tests = {
-        TokenType.UNKNOWN: model.IsUnknown,
-        TokenType.CONTROL: model.IsControl,
-        TokenType.UNUSED: model.IsUnused,
-        TokenType.BYTE: model.IsByte,
-    }
+        model.ParseFromString(path.read_bytes())
+    except DecodeError:
+        model.Clear()
+    if not model.HasField("normalizer_spec") or not all(isinstance(piece.piece, str) for piece in model.pieces):
+        raise ModelError(f"{path.name} is damaged, or is not a SentencePiece model")
+    space_prefix = bool(settings.get("add_prefix_space", model.normalizer_spec.add_dummy_prefix))
+    _declare_sentencepiece(writer, space_prefix)
     tokens = {}
-    for index in range(model.GetPieceSize()):
-        kind = next((kind for kind, test in tests.items() if test(index)), TokenType.NORMAL)
-        tokens[index] = _Token(model.IdToPiece(index), kind, model.GetScore(index))
+    for index, piece in enumerate(model.pieces):
+        kind = TokenType(piece.type)  # GGUF took its numbers from SentencePiece
+        if kind == TokenType.USER_DEFINED and space_prefix:  # or the text after each would gain a space
+            kind = TokenType.NORMAL
+        tokens[index] = _Token(piece.piece, kind, piece.score)
     return tokens
 
 
 def _add_byte_fallback(writer: GGUFWriter, spec: dict[str, Any]) -> dict[int, _Token]:
-    """A SentencePiece model that survives only as merges. Scoring each piece by its merge's rank keeps their order."""
+    """A SentencePiece model that survives only as merges."""
     steps = _steps(spec["normalizer"]) + _steps(spec["pre_tokenizer"])
     space_prefix = any(step["type"] == "Prepend" or step.get("prepend_scheme", "never") != "never" for step in steps)
     _declare_sentencepiece(writer, space_prefix)
+    return _scored_by_merges(spec)
+
+
+def _scored_by_merges(spec: dict[str, Any]) -> dict[int, _Token]:
+    """Scoring each piece by its merge's rank keeps their order."""
     merges = spec["model"]["merges"]
     ranks = {left + right: rank for rank, (left, right) in reversed(list(enumerate(merges)))}
     tokens = {}
@@ -161,8 +174,9 @@ def _added_tokens(folder: Path, settings: dict[str, Any], spec: dict[str, Any]) 
         entries |= {int(index): entry for index, entry in (settings.get("added_tokens_decoder") or {}).items()}
         tokens = {}
         for index, entry in entries.items():
-            control = _CONTROL_SPELLING.fullmatch(entry["content"]) or entry.get("special")
-            tokens[index] = _Token(entry["content"], TokenType.CONTROL if control else TokenType.USER_DEFINED, -1000.0)
+            text = entry["content"]
+            control = (_CONTROL_SPELLING.fullmatch(text) or entry.get("special")) and text not in _VISIBLE
+            tokens[index] = _Token(text, TokenType.CONTROL if control else TokenType.USER_DEFINED, -1000.0)
     except (AttributeError, KeyError, TypeError, ValueError) as error:
         raise ModelError(f"added_tokens.json or tokenizer_config.json has a malformed token: {error!r}") from error
     if min(tokens, default=0) < 0:

@@ -18,6 +18,11 @@ _LETTERS = [chr(0x100 + _INVISIBLE.index(byte) if byte in _INVISIBLE else byte) 
 _BYTES = {letter: bytes([byte]) for byte, letter in enumerate(_LETTERS)}
 
 
+def merge_pairs(merges: list[str]) -> list[tuple[str, str]]:
+    # Of a repeated merge the library would keep the last rank, where the first counts.
+    return [merge.partition(" ")[::2] for merge in dict.fromkeys(merges)]
+
+
 class BytePairs:
     space_prefix = False
 
@@ -55,8 +60,7 @@ class BytePairs:
     def _merger(self) -> Any:
         from tokenizers.models import BPE
 
-        # Of a repeated merge the library would keep the last rank, where the first counts.
-        merges = [merge.partition(" ")[::2] for merge in dict.fromkeys(self._merges)]
+        merges = merge_pairs(self._merges)
 
         def build(symbols: Iterable[str]) -> Any:
             # It has to know every byte, token or not: it would join the neighbours of one that it lacks.

@@ -1,10 +1,13 @@
 """Checks chat messages, and gives them the shape that templates expect."""
 
+import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 from forerun.errors import InputError
 from forerun.text.vocabulary import SURROGATE
+
+_CHANNEL = re.compile(r"<\|channel\|>(\w+)[^<]*(?:<\|constrain\|>[^<]*)?<\|message\|>(.*?)(?:<\|end\|>|\Z)", re.DOTALL)
 
 
 def normalize(messages: object) -> list[dict[str, Any]]:
@@ -32,6 +35,10 @@ def _message(message: object, name: str) -> dict[str, Any]:
         raise InputError(f"{name}.content must be a string or a list of parts, not {type(content).__name__}")
     if content and (surrogate := SURROGATE.search(content)):
         raise InputError(f"{name}.content is not valid Unicode: lone surrogate at {surrogate.start()}")
+    if message["role"] == "assistant" and content and _CHANNEL.match(content):
+        # A reply of gpt-oss as it was written. Its template wants the reasoning and the answer apart.
+        channels = dict(_CHANNEL.findall(content))
+        return {"thinking": channels.get("analysis", ""), **message, "content": channels.get("final", "")}
     return {**message, "content": content or ""}
 
 

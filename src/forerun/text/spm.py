@@ -1,10 +1,11 @@
-"""SentencePiece BPE, the tokenizer model `llama`: neighbours join in the order of the joined token's score."""
+"""BPE on characters, with ▁ for a space and tokens for the bytes of a character that has none of its own."""
 
 import re
 from functools import cached_property
 from typing import Any
 
 from forerun.errors import ModelError
+from forerun.text.bpe import merge_pairs
 from forerun.text.vocabulary import Vocabulary
 
 _BYTES = {f"<0x{byte:02X}>": bytes([byte]) for byte in range(256)}
@@ -12,20 +13,14 @@ _UNKNOWN = " unknown"  # no token that text can reach holds a plain space
 _UNREACHABLE = re.compile(r"[ \0\ud800-\udfff]|\A\Z")
 
 
-class SentencePieces:
+class _CharacterPairs:
     add_bos = True
 
     def __init__(self, vocabulary: Vocabulary) -> None:
         self._vocabulary = vocabulary
-        self._scores = vocabulary.per_token("tokenizer.ggml.scores", 0.0)
-        self.space_prefix = vocabulary.file.get("tokenizer.ggml.add_space_prefix", bool, True)
 
     def words(self, text: str) -> list[str]:
         return self._word_pattern.findall(text.replace(" ", "▁"))
-
-    def encode_word(self, word: str) -> list[int]:
-        processor, tokens = self._processor
-        return [token for piece in processor.encode(word) if (token := tokens[piece]) is not None]
 
     def piece(self, spelling: str) -> bytes:
         return _BYTES.get(spelling) or spelling.replace("▁", " ").encode("utf-8", "surrogateescape")
@@ -38,6 +33,47 @@ class SentencePieces:
             if before := set(re.findall(f"(?<=([^ ])){separator}", spellings)):
                 steps.append(f"(?<=[{re.escape(''.join(before))}]){separator}")
         return re.compile(f".(?:{'|'.join(steps)})*+", re.DOTALL)
+
+
+class RankedPieces(_CharacterPairs):
+    """The tokenizer model `gemma4`: neighbours join in the order of a list of merges."""
+
+    space_prefix = False
+
+    def __init__(self, vocabulary: Vocabulary) -> None:
+        super().__init__(vocabulary)
+        self._merges = vocabulary.strings("tokenizer.ggml.merges")
+
+    def encode_word(self, word: str) -> list[int]:
+        tokens: list[int] = []
+        for token in self._merger.tokenize(word):
+            if token.id in self._vocabulary.control:  # plain text never becomes one
+                tokens += (part.id for letter in token.value for part in self._merger.tokenize(letter))
+            else:
+                tokens.append(token.id)
+        return tokens
+
+    @cached_property
+    def _merger(self) -> Any:
+        from tokenizers.models import BPE
+
+        try:
+            return BPE(self._vocabulary.ids, merge_pairs(self._merges), byte_fallback=True, cache_capacity=0)
+        except Exception as error:  # its only error type
+            raise ModelError(f"{self._vocabulary.file.path}: the merges are not valid: {error!s:.200}") from None
+
+
+class SentencePieces(_CharacterPairs):
+    """The tokenizer model `llama`: neighbours join in the order of the joined token's score."""
+
+    def __init__(self, vocabulary: Vocabulary) -> None:
+        super().__init__(vocabulary)
+        self._scores = vocabulary.per_token("tokenizer.ggml.scores", 0.0)
+        self.space_prefix = vocabulary.file.get("tokenizer.ggml.add_space_prefix", bool, True)
+
+    def encode_word(self, word: str) -> list[int]:
+        processor, tokens = self._processor
+        return [token for piece in processor.encode(word) if (token := tokens[piece]) is not None]
 
     @cached_property
     def _processor(self) -> tuple[Any, list[int | None]]:

@@ -12,7 +12,7 @@ from forerun.errors import InputError
 from forerun.formats.gguf import GGUFFile
 from forerun.text.bpe import BytePairs
 from forerun.text.specials import SpecialSplitter
-from forerun.text.spm import SentencePieces
+from forerun.text.spm import RankedPieces, SentencePieces
 from forerun.text.vocabulary import Vocabulary
 from forerun.text.wordpiece import WordPieces
 
@@ -37,6 +37,7 @@ class _Algorithm(Protocol):
 _ALGORITHMS: dict[str, Callable[[Vocabulary], _Algorithm]] = {
     "llama": SentencePieces,
     "gpt2": BytePairs,
+    "gemma4": RankedPieces,
     "bert": WordPieces,
 }
 
@@ -69,7 +70,8 @@ class Tokenizer(Vocabulary):
         self._plain_specials = self._splitter(self._user_defined)
 
         framed = self.model == "bert"  # always [CLS] text [SEP], whatever the file says
-        add_bos = framed or file.get("tokenizer.ggml.add_bos_token", bool, self._algorithm.add_bos)
+        needs_bos = framed or self.model == "gemma4"  # which its first files deny
+        add_bos = needs_bos or file.get("tokenizer.ggml.add_bos_token", bool, self._algorithm.add_bos)
         self.add_bos = add_bos and self.bos is not None
         self.add_eos = not framed and file.get("tokenizer.ggml.add_eos_token", bool, False) and self.eos is not None
         self._closer = self.sep if framed else self.eos if self.add_eos else None
@@ -126,10 +128,10 @@ class Tokenizer(Vocabulary):
                 yield from run
 
     def piece(self, token: int, *, special: bool = False) -> bytes:
-        """The bytes of one token, which need not be whole characters. Control tokens are empty unless `special`."""
+        """The bytes of one token, which need not be whole characters. Control tokens show if `special` or markup."""
         if not 0 <= token < len(self):
             raise InputError(f"token id {token} is out of range: the vocabulary has {len(self)} tokens")
-        if token in self._unused or (token in self.control and not special):
+        if token in self._unused or (token in self.control and not special and token not in self.markup):
             return b""
         if token in self.control or token in self._user_defined:
             return self.tokens[token].encode("utf-8", "surrogateescape")
@@ -153,9 +155,10 @@ class Tokenizer(Vocabulary):
 
     def _splitter(self, tokens: frozenset[int]) -> SpecialSplitter:
         ids = {self.tokens[token]: token for token in sorted(tokens)}
-        # GGUF has no key for Phi-3's tokens that swallow the blanks after them, so its name has to tell.
+        # GGUF has no key for Phi-3's tokens that swallow the blanks after them. Phi-4 shares the architecture only.
         name = self.file.get("general.name", str, "").lower()
-        if "phi-3" not in name and "phi3" not in name:
+        family = self.file.get("general.architecture", str, ""), self.model
+        if "phi-3" not in name and "phi3" not in name and family != ("phi3", "llama"):
             return SpecialSplitter(ids)
         return SpecialSplitter(ids, tokens - {ids.get(spelling) for spelling in ("<unk>", "<s>", "<|endoftext|>")})
 

@@ -20,6 +20,7 @@ SURROGATE = re.compile(r"[\ud800-\udfff]")  # not Unicode; in a file's strings, 
 _DEFAULT_IDS = {
     "llama": {"unknown": 0, "bos": 1, "eos": 2},
     "gpt2": {"bos": 11, "eos": 11},
+    "gemma4": {},
     "bert": {"padding": 0, "unknown": 100, "bos": 101, "seperator": 102, "mask": 103},
 }
 
@@ -40,6 +41,9 @@ _END_SPELLINGS = (
     _USUAL_SPELLINGS["eot"]
     + " <|eom_id|> </s> <eos> <turn|> <|tool_response> <|return|> <|call|> <|calls|> <|flush|> [EOS]"
 )
+
+# gpt-oss divides a reply into channels with these. Without them its reasoning would run into its answer.
+_CHANNEL_MARKUP = ("<|start|>", "<|channel|>", "<|constrain|>", "<|message|>", "<|end|>")
 
 
 class Vocabulary:
@@ -62,6 +66,8 @@ class Vocabulary:
         self.fim_pre, self.fim_suf, self.fim_mid = map(self._special_id, ("fim_pre", "fim_suf", "fim_mid"))
         self.fim_pad, self.fim_rep, self.fim_sep = map(self._special_id, ("fim_pad", "fim_rep", "fim_sep"))
         self.end_of_generation = self._end_tokens()
+        markup = {self.ids[spelling] for spelling in _CHANNEL_MARKUP if spelling in self.ids}
+        self.markup = frozenset(markup - self.end_of_generation)
         self.control = self.of_type(TokenType.CONTROL) | self.of_type(TokenType.UNKNOWN)
 
     def __len__(self) -> int:
@@ -105,14 +111,13 @@ class Vocabulary:
 
     def _end_tokens(self) -> frozenset[int]:
         spelled = {spelling: self.ids[spelling] for spelling in _END_SPELLINGS.split() if spelling in self.ids}
+        if spelled.keys() & {"<eos>", "<|tool_response>"} and spelled.get("</s>") != self.eos:
+            spelled.pop("</s>", None)  # in Gemma's vocabularies it is an HTML tag
         self.types[list(spelled.values())] = TokenType.CONTROL
         named = (self.eos, self.eot, self.eom, self.fim_pad, self.fim_rep, self.fim_sep)
         ends = {*spelled.values(), *(token for token in named if token is not None)}
-        # In these chat formats the token ends one part of a reply, or is ordinary markup.
+        # In these chat formats the token ends only one part of a reply.
         has_calls = spelled.keys() & {"<|call|>", "<|calls|>"} and spelled.keys() & {"<|return|>", "<|flush|>"}
         if has_calls and "<|end|>" in spelled:
             ends.remove(spelled["<|end|>"])
-        if "<|tool_response>" in spelled and "</s>" in spelled:
-            ends.remove(spelled["</s>"])
-            self.types[spelled["</s>"]] = TokenType.NORMAL
         return frozenset(ends)
