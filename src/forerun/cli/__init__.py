@@ -13,10 +13,12 @@ from forerun.errors import ForerunError
 # Only the chosen command's module is imported, so that `--help` and mistakes are answered at once.
 COMMANDS = {
     "run": "complete a prompt or hold a conversation",
+    "convert": "make a GGUF file from a checkpoint, a LoRA adapter or an old GGML file",
     "tokenize": "show the tokens of a text",
     "perplexity": "measure how well a model predicts a text",
     "bench": "measure speed",
     "lookup": "create, merge and evaluate n-gram caches",
+    "quantize": "store a GGUF model's weights in fewer bits",
     "inspect": "show the metadata and tensors of a GGUF file",
     "models": "list or remove cached models",
 }

@@ -8,6 +8,7 @@ import gguf
 
 from forerun.convert.folder import Weights, read_json
 from forerun.convert.plan import plan_tensors
+from forerun.convert.source import Source, files_in, new_writer
 from forerun.convert.vocabulary import add_vocabulary
 from forerun.convert.writing import parse_outtype, write_model
 from forerun.errors import ModelError
@@ -22,21 +23,25 @@ _VALUE_TYPES = {int: gguf.GGUFValueType.UINT32, float: gguf.GGUFValueType.FLOAT3
 def convert(source: Path, outfile: Path, outtype: str = "Q8_0") -> None:
     """Converts the checkpoint in the folder `source`. `outfile` appears whole or not at all."""
     recipe = parse_outtype(outtype)
-    config = read_json(source / "config.json")
+    found = read_checkpoint(source, source.resolve().name)
+    log.info("converting %s to %s", source.resolve().name, recipe.name)
+    write_model(found.writer, outfile, found.tensors, recipe, inputs=found.files)
+
+
+def read_checkpoint(folder: Path, name: str, *, vocab_only: bool = False) -> Source:
+    """With `vocab_only`, the folder need not hold any weights."""
+    config = read_json(folder / "config.json")
     architecture, checkpoint = _find_architecture(config)
     metadata = checkpoint.metadata(config)
-    weights = Weights(source)
-    tensors = plan_tensors(weights, architecture, checkpoint, config)
+    weights = None if vocab_only else Weights(folder)
+    tensors = plan_tensors(weights, architecture, checkpoint, config) if weights else []
 
-    name = source.resolve().name
-    writer = gguf.GGUFWriter(None, architecture)
-    writer.add_type("model")
-    writer.add_name(name)
+    writer = new_writer(architecture, "model", name)
     for key, value in metadata.items():
         writer.add_key_value(f"{architecture}.{key}", value, _VALUE_TYPES[type(value)])
-    add_vocabulary(writer, source, config, int(metadata["vocab_size"]))
-    log.info("converting %s to %s", name, recipe.name)
-    write_model(writer, outfile, tensors, recipe, inputs=weights.files)
+    add_vocabulary(writer, folder, config, int(metadata["vocab_size"]))
+    # Of the 16-bit types, BF16 loses nothing of its own weights, and F16 least of the others.
+    return Source(writer, tensors, files_in(folder), "BF16" if weights and "BF16" in weights.types.values() else "F16")
 
 
 def check_config(source: Path) -> None:

@@ -34,7 +34,12 @@ _NUMBERS: dict[int, str] = {
 _IMPOSTORS = {
     (b"version https://git-lfs",): "it is a Git LFS pointer; fetch the real file with `git lfs pull`",
     (b"<!doctype", b"<html", b"<?xml"): "it is a web page; download the file itself, not the page about it",
-    (b"lmgg", b"fmgg", b"tjgg", b"algg"): "it is in the old GGML format; get or convert a GGUF version",
+    (
+        b"lmgg",
+        b"fmgg",
+        b"tjgg",
+        b"algg",
+    ): "it is in the old GGML format; `forerun convert` makes a GGUF file of a llama model",
     (b"pk\x03\x04",): "it is a zip archive, perhaps a PyTorch checkpoint",
 }
 

@@ -65,25 +65,44 @@ def from_folder(folder: Path, quant: str | None) -> Path:
         return cached
 
 
+@contextmanager
+def downloaded(name: str, *, weights: bool) -> Iterator[Path]:
+    """A folder with the repository's checkpoint, which is deleted afterwards."""
+    from forerun.hub.remote import Repository
+
+    with Shelf(name).locked() as scratch:
+        folder = scratch / name.partition("/")[2]
+        with _blaming(name):
+            _download_checkpoint(Repository(name), folder, weights=weights)
+        yield folder
+
+
 def _download_and_convert(repository: "Repository", folder: Path, outtype: str) -> Path:
-    from forerun.convert import check_config, convert
-    from forerun.convert.folder import INDEX_SUFFIX, TOKENIZER_FILES, WEIGHT_FILES, shard_names
-    from forerun.convert.pickles import import_torch
+    from forerun.convert import convert
     from forerun.convert.writing import parse_outtype
 
     parse_outtype(outtype)
-    repository.download(["config.json"], folder)
-    check_config(folder)
-    repository.download([name for name in TOKENIZER_FILES if name in repository.files], folder)
-    weights = next((name for name in WEIGHT_FILES if name in repository.files), WEIGHT_FILES[0])
-    if ".bin" in weights:
-        import_torch()
-    repository.download([weights], folder)
-    if weights.endswith(INDEX_SUFFIX):
-        repository.download(shard_names(folder / weights), folder)
+    _download_checkpoint(repository, folder, weights=True)
     outfile = folder / f"{folder.name}-{outtype}.gguf"
     convert(folder, outfile, outtype)
     return outfile
+
+
+def _download_checkpoint(repository: "Repository", folder: Path, *, weights: bool) -> None:
+    from forerun.convert import check_config
+    from forerun.convert.folder import INDEX_SUFFIX, TOKENIZER_FILES, WEIGHT_FILES, shard_names
+    from forerun.convert.pickles import import_torch
+
+    repository.download(["config.json"], folder)
+    check_config(folder)
+    repository.download([name for name in TOKENIZER_FILES if name in repository.files], folder)
+    if weights:
+        first = next((name for name in WEIGHT_FILES if name in repository.files), WEIGHT_FILES[0])
+        if ".bin" in first:
+            import_torch()
+        repository.download([first], folder)
+        if first.endswith(INDEX_SUFFIX):
+            repository.download(shard_names(folder / first), folder)
 
 
 def _fingerprint(folder: Path) -> str:
