@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 from forerun.errors import InputError, ModelError
 from forerun.text import ChatTemplate
 from forerun.text.chat import CHATML
+from forerun.text.conversation import Conversation
 from tests.text.vocabularies import bpe, spm
 
 HI = [{"role": "user", "content": "Hi"}]
@@ -88,6 +89,25 @@ def test_a_template_that_reacts_to_angle_brackets_still_sees_them(tokenizer):
     template = ChatTemplate(tokenizer, "{{ messages[0].content | e }}" + JOINED)
     ids = template.encode(said("1<2 ", "<|im_ ", "end|><s>"))
     assert tokenizer.decode(ids) == "1&lt;2 1<2<|im_end|><s>"
+
+
+def test_a_reply_in_channels_shows_them_and_can_be_sent_back(build):
+    markup = ["<|start|>", "<|channel|>", "<|message|>", "<|end|>"]
+    tokenizer = build(bpe(control=["<s>", "<|return|>", "<|call|>", *markup]))
+    reply = "<|channel|>analysis<|message|>A\ngreeting.<|end|><|start|>assistant<|channel|>final<|message|>Hi <b>"
+    assert tokenizer.decode(tokenizer.encode(reply + "<|return|>")) == reply
+    template = ChatTemplate(tokenizer, "{{ messages[0].thinking }}|{{ messages[0].content }}")
+    assert template.render([{"role": "assistant", "content": reply}]) == "A\ngreeting.|Hi <b>"
+    assert template.encode(said(reply)) == list(b"|" + reply.encode())
+
+
+def test_a_template_that_closes_a_finished_chat_loses_no_later_message(tokenizer):
+    source = CHATML.replace("<|im_end|>\n", "<|im_end|>").replace("{% endif %}", "{% else %}</s>{% endif %}")
+    chat = Conversation(ChatTemplate(tokenizer, source), "Be brief.")
+    chat.say("Hi")
+    chat.hear("Hello")
+    added = tokenizer.decode(chat.say("More").added, special=True)
+    assert added == "<|im_start|>user\nMore<|im_end|><|im_start|>assistant\n"
 
 
 def test_text_parts_are_joined_by_newlines(tokenizer):

@@ -37,6 +37,8 @@ class Conversation:
         whole, text = self._encode(messages, True), self._template.render(messages, **self._variables)  # type: ignore[arg-type]
         earlier = self._encode(self._messages, False) if self._text else self.opening()
         ends = self._template.tokenizer.end_of_generation
+        while len(earlier) > 1 and ends.issuperset(earlier[-2:]):  # Phi-3 closes a finished chat with one more
+            earlier.pop()
         turns, places = sum(token in ends for token in earlier), [at for at, token in enumerate(whole) if token in ends]
         by_turns = self._text and 0 < turns <= len(places)
         known = places[turns - 1] + 1 if by_turns else common_length(earlier, whole)
