@@ -1,10 +1,14 @@
 import errno
+import io
 import os
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
+import torch
 from huggingface_hub import constants
+from safetensors.torch import load
 
 from forerun.errors import ForerunError, ModelError
 from forerun.formats.gguf import GGUFFile
@@ -33,6 +37,30 @@ def test_safetensors_are_converted_and_only_the_result_is_kept(hub, cache, check
     assert GGUFFile(resolve("org/tiny")).tensors["token_embd.weight"].type.name == "Q8_0"
     assert sorted(hub.downloads) == sorted(checkpoint_files.keys() - {"generation_config.json"})
     assert stored(cache) == ["hub/org/tiny/.default", "hub/org/tiny/Q8_0/tiny-Q8_0.gguf"]
+
+
+def test_safetensors_take_the_named_recipe(hub, checkpoint_files):
+    hub.repositories["org/tiny"] = checkpoint_files
+    file = GGUFFile(resolve("org/tiny:q4_k_m"))
+    assert file.path.name == "tiny-Q4_K_M.gguf"
+    assert file.tensors["blk.0.attn_q.weight"].type.name == "Q5_0"  # Q4_K's stand-in for short rows
+
+
+def test_bin_weights_are_fetched_when_there_are_no_safetensors(hub, checkpoint_files):
+    shards = [name for name in checkpoint_files if name.endswith(".safetensors")]
+    torch.save({k: v for name in shards for k, v in load(checkpoint_files[name]).items()}, weights := io.BytesIO())
+    others = {name: data for name, data in checkpoint_files.items() if "safetensors" not in name}
+    hub.repositories |= {"new/tiny": checkpoint_files, "old/tiny": others | {"pytorch_model.bin": weights.getvalue()}}
+    assert resolve("old/tiny").read_bytes() == resolve("new/tiny").read_bytes()
+
+
+def test_the_convert_command_keeps_nothing_of_a_download(hub, cache, checkpoint_files, forerun):
+    hub.repositories["org/tiny"] = checkpoint_files
+    assert forerun("convert", "org/tiny", "--vocab-only").stdout == "tiny-vocab.gguf\n"
+    assert not any("safetensors" in name for name in hub.downloads)
+    assert forerun("convert", "org/tiny", "--outtype", "q8_0").stdout == "tiny-Q8_0.gguf\n"
+    assert stored(cache) == []
+    assert Path("tiny-Q8_0.gguf").read_bytes() == resolve("org/tiny").read_bytes()
 
 
 def test_a_cached_model_makes_no_request(hub, checkpoint_files):

@@ -7,6 +7,13 @@ LLAMA3 = (
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n]*"
     r"|\s*[\r\n]+|\s+(?!\S)|\s+"
 )
+CASED_WORDS = (
+    r"[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]*[\p{Ll}\p{Lm}\p{Lo}\p{M}]+ENDING"
+    r"|[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]+[\p{Ll}\p{Lm}\p{Lo}\p{M}]*ENDING"
+    r"|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+)
+TEKKEN = CASED_WORDS.replace("ENDING", "").replace("{1,3}", "")
+GPT4O = CASED_WORDS.replace("ENDING", "(?i:'s|'t|'re|'ve|'m|'ll|'d)?")
 BYTES = {"type": "ByteLevel", "add_prefix_space": False, "use_regex": False}
 GPT2 = BYTES | {"use_regex": True}
 
@@ -28,6 +35,9 @@ def described(*steps, normalizer=None, **model):
         ("smaug-bpe", described(split(LLAMA3, behavior="Removed", invert=True), BYTES, ignore_merges=False)),
         ("qwen2", described(split(LLAMA3.replace("{1,3}", "")), BYTES, normalizer={"type": "NFC"})),
         ("qwen2", described(split(LLAMA3.replace("{1,3}", "").replace(r"\r\n", "\r\n")), BYTES)),
+        ("tekken", described(split(TEKKEN), BYTES, ignore_merges=True)),
+        ("gpt-4o", described(split(GPT4O), BYTES, ignore_merges=True)),
+        ("bloom", described(split(r" ?[^(\s|[.,!?…。，、।۔،])]+"), BYTES)),
         (
             "falcon",
             described(

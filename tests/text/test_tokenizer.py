@@ -145,9 +145,20 @@ def test_plain_text_never_merges_into_a_control_token(build, arguments):
     assert tokenizer.control.isdisjoint(tokenizer.encode("<s>", parse_special=False))
 
 
-def test_phi3_tokens_swallow_the_blanks_after_them(build):
-    tokenizer = build(spm(metadata={"general.name": "Phi3"}, add_space_prefix=False))
+@pytest.mark.parametrize("clue", [{"metadata": {"general.name": "Phi3"}}, {"architecture": "phi3"}])
+def test_phi3_tokens_swallow_the_blanks_after_them(build, clue):
+    tokenizer = build(spm(add_space_prefix=False) | clue)
     assert spellings(tokenizer, "</s>\n ab<s> ") == ["</s>", "ab", "<s>", "▁"]
+
+
+def test_gemma4_merges_by_rank_and_always_begins_with_bos(build):
+    merges = ["b c", "a b", "▁ a", "< s", "<s >"]
+    pieces = [*"▁abc<s>", "ab", "bc", "▁a", "<s"]
+    tokenizer = build(spm(pieces, model="gemma4", merges=merges, bos_token_id=1, add_bos_token=False))
+    found = spellings(tokenizer, "abc aé<s>", add_special=True, parse_special=False)
+    assert found == ["<s>", "a", "bc", "▁a", "<0xC3>", "<0xA9>", "<", "s", ">"]
+    with pytest.raises(ModelError, match="the merges are not valid"):
+        build(spm(model="gemma4", merges=merges)).encode("a")
 
 
 def test_control_tokens_have_a_piece_only_on_request(build):

@@ -41,6 +41,12 @@ def test_tool_formats_keep_some_spellings_from_ending_a_reply(build):
     assert ends(build(bpe(control=["<s>", "<eos>", "</s>", "<|tool_response>"]))) == {"<eos>", "<|tool_response>"}
 
 
+def test_gemmas_strikethrough_tag_does_not_end_a_reply(build):
+    tokenizer = build(bpe(control=["<bos>", "<eos>", "<end_of_turn>"], user_defined=["</s>"]))
+    assert ends(tokenizer) == {"<eos>", "<end_of_turn>"}
+    assert tokenizer.decode(tokenizer.encode("a</s>")) == "a</s>"
+
+
 def test_padding_stands_in_for_a_missing_newline(build, caplog):
     assert build(bpe()).newline == 10
     assert build(bpe(without="Ċ", padding_token_id=5)).newline == 5

@@ -9,12 +9,14 @@ LETTERS = [letter for _, letter in sorted(bytes_to_unicode().items())]
 CONTROLS = ["<s>", "</s>", "<|im_start|>", "<|im_end|>"]
 
 
-def write_vocabulary(path, tokens, *, control=(), user_defined=(), metadata=None, **tokenizer_keys):
+def write_vocabulary(
+    path, tokens, *, architecture="llama", control=(), user_defined=(), metadata=None, **tokenizer_keys
+):
     """`tokenizer_keys` go under `tokenizer.ggml.`; one that is None is left out."""
     tokens = [*tokens, *control, *user_defined]
     types = [1] * (len(tokens) - len(control) - len(user_defined)) + [3] * len(control) + [4] * len(user_defined)
     keys = {"tokens": tokens, "token_type": types, **tokenizer_keys}
-    writer = gguf.GGUFWriter(path, "llama")
+    writer = gguf.GGUFWriter(path, architecture)
     for key, value in ({f"tokenizer.ggml.{key}": value for key, value in keys.items()} | (metadata or {})).items():
         if type(value) is int:
             writer.add_uint32(key, value)
