@@ -34,11 +34,12 @@ def llama_cpp():
     if not shutil.which("llama-quantize", path=folder):
         pytest.skip("llama.cpp's tools are not on PATH; set LLAMA_CPP_BIN")
 
-    def run(tool, *arguments, typed=""):
+    def run(tool, *arguments, typed="", until=None):
         command = [shutil.which(f"llama-{tool}", path=folder), *map(str, arguments)]
         for _ in range(10):
             done = subprocess.run(command, input=typed, capture_output=True, errors="replace", check=True)
-            if "--help" in command or LAST_WORDS.get(tool, "") in done.stderr:
+            finished = until in done.stdout if until else LAST_WORDS.get(tool, "") in done.stderr
+            if "--help" in command or finished:
                 return done
         raise AssertionError(f"llama-{tool} never finished its output:\n{done.stderr[-500:]}")
 

@@ -1,0 +1,83 @@
+"""Winogrande in llama-perplexity's format: CSV rows of an index, a sentence with a _, two choices, and 1 or 2."""
+
+import csv
+import io
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from forerun.errors import InputError
+from forerun.evaluation.choices import Task, random_words
+from forerun.evaluation.likelihood import Ending
+from forerun.text.tokens import common_length
+
+_COLUMNS = ("sentence", "option1", "option2", "answer")
+_SHORT_TAIL = 3
+
+
+class Question(NamedTuple):
+    line: int
+    sentence: str
+    choices: tuple[str, str]
+    answer: int  # 0 or 1
+
+    def task(self, encode: Callable[[str], list[int]]) -> Task:
+        """What follows the choice counts, and the choice too if little does. The full stop tells nothing."""
+        before, _, after = self.sentence.partition("_")
+        texts = [encode(before + choice + after) for choice in self.choices]
+        shared = common_length(*texts)
+        long_tail = min(map(len, texts)) - shared > _SHORT_TAIL
+        endings = []
+        for text, choice in zip(texts, self.choices, strict=True):
+            first = max(1, min(len(encode(before + choice)) if long_tail else shared, len(text) - 1))
+            kept = text[:-1] if len(text) - first > 1 else text
+            endings.append(Ending(kept, len(kept) - first))
+        return Task(self.line, endings, self.answer)
+
+
+def read(text: str) -> list[Question]:
+    """Empty rows are passed over. A header may put the columns in any order."""
+    rows = list(_rows(text))
+    header = [cell.lower() for cell in rows[0][1]] if rows else []
+    width, places = 5, [1, 2, 3, 4]
+    if set(_COLUMNS) <= set(header):
+        width, places, rows = len(header), [header.index(name) for name in _COLUMNS], rows[1:]
+    elif len(header) == width and not any(map(str.isdigit, header)) and "_" not in header[1]:
+        rows = rows[1:]
+    questions = []
+    for line, cells in rows:
+        if len(cells) <= max(places) or any(cells[width:]):
+            raise InputError(f"line {line} must have {width} fields between commas, but has {len(cells)}")
+        sentence, first, second, answer = (cells[place] for place in places)
+        if "_" not in sentence:
+            raise InputError(f"line {line} has no _ for the choices in {sentence!r:.60}")
+        if answer not in ("1", "2"):
+            raise InputError(f"line {line} must have the answer 1 or 2, not {answer!r:.40}")
+        if not (first and second):
+            raise InputError(f"line {line} has an empty choice")
+        questions.append(Question(line, sentence, (first, second), int(answer) - 1))
+    return questions
+
+
+def _rows(text: str) -> Iterator[tuple[int, list[str]]]:
+    reader, line = csv.reader(io.StringIO(text, newline=None), skipinitialspace=True), 1
+    try:
+        for row in reader:
+            if any(cells := [cell.strip() for cell in row]):
+                yield line, cells
+            line = reader.line_num + 1
+    except csv.Error as error:
+        raise InputError(f"line {line} is not valid CSV: {error}") from None
+
+
+def select(questions: list[Question], count: int) -> list[Question]:
+    """All in their order, or those that llama-perplexity draws, in single precision as it does."""
+    if not 0 < count < len(questions):
+        return questions
+    rest, chosen = list(questions), []
+    for _, word in zip(range(count), random_words(), strict=False):
+        index = min(int(np.float32(word) / 2**32 * len(rest)), len(rest) - 1)
+        rest[index], rest[-1] = rest[-1], rest[index]
+        chosen.append(rest.pop())
+    return chosen
