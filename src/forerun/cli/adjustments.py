@@ -4,7 +4,7 @@ import argparse
 import math
 from pathlib import Path
 
-from forerun.cli.options import at_least
+from forerun.cli.options import at_least, list_of
 from forerun.models.adjustments import Adjustments, rope_overrides
 
 _YARN = {
@@ -41,11 +41,13 @@ def _yarn(text: str) -> float:
     return 0 if float(text) in (0, -1) else _positive(text)
 
 
-def _metadata(text: str) -> list[tuple[str, object]]:
+def metadata_entry(text: str) -> tuple[str, object]:
+    """An argparse type for KEY=TYPE:VALUE."""
     kinds = {"int": int, "float": float, "str": str, "bool": {"true": True, "false": False}.__getitem__}
     try:
-        entries = [(key, *typed.split(":", 1)) for key, typed in (item.split("=", 1) for item in text.split(","))]
-        return [(key, kinds[kind](value)) for key, kind, value in entries]  # type: ignore[operator]
+        key, typed = text.split("=", 1)
+        kind, value = typed.split(":", 1)
+        return key, kinds[kind](value)  # type: ignore[operator]
     except (ValueError, KeyError):
         raise argparse.ArgumentTypeError(
             f"expected KEY=TYPE:VALUE with int, float, bool or str, not {text!r}"
@@ -64,7 +66,7 @@ def add_adjustment_options(parser: argparse.ArgumentParser) -> None:
     add("--rope-scale", dest="rope_freq_scale", type=_inverse, metavar="N", help="stretches it N times")
     for flag, key in _YARN.items():
         add(flag, dest=key, type=at_least(0) if flag.endswith("ctx") else _yarn, default=0, metavar="N")
-    add("--override-kv", type=_metadata, action="extend", default=[], metavar="KEY=TYPE:VALUE,...")
+    add("--override-kv", type=list_of(metadata_entry), action="extend", default=[], metavar="KEY=TYPE:VALUE,...")
 
 
 def adjustments(args: argparse.Namespace) -> Adjustments:

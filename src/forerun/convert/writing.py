@@ -18,8 +18,8 @@ from rich.progress import Progress
 
 from forerun.backends.resources import usable_cores
 from forerun.errors import InputError
-from forerun.formats.atomic import replacing
-from forerun.quantize.encoding import encode
+from forerun.formats.atomic import check_output, replacing
+from forerun.quantize.encoding import Rows, encode_all
 from forerun.quantize.recipes import Recipe, choose_types, parse_outtype
 
 __all__ = ["PlannedTensor", "Recipe", "Split", "parse_outtype", "write_model"]
@@ -80,7 +80,7 @@ def write_model(
     """Writes the metadata that `writer` holds and then the tensors, and returns the files, which appear together.
 
     Without a recipe the metadata is left as it is, and tensors that name no type are F32. No file of `inputs` is
-    ever replaced. `importance` has a row for each matrix of a tensor.
+    ever replaced. `importance` has a row for each matrix of a 2-D or 3-D tensor.
     """
     types = {}
     if recipe:
@@ -103,10 +103,10 @@ def write_model(
             _write_header(header, partial, shard)
             with partial.open("ab") as file:  # the header's writer takes only whole tensors
                 header.write_padding(file, file.tell())
-                for tensor in shard:
-                    for slab in _slabs(tensor, (importance or {}).get(tensor.name), threads):
-                        progress.advance(task, file.write(slab.data))
-                    header.write_padding(file, tensor.size)
+                runs = (run for t in shard for run in _runs(t, (importance or {}).get(t.name), header.data_alignment))
+                with closing(encode_all(runs, threads)) as pieces:
+                    for piece in pieces:
+                        progress.advance(task, file.write(piece.data))
                 file.flush()
                 os.fsync(file.fileno())  # a full disk must show before any shard has its name
         # The first shard is renamed last, and an older one must not lead to a mixture of two models meanwhile.
@@ -118,15 +118,10 @@ def write_model(
 def _output_paths(path: Path, count: int, inputs: Sequence[Path]) -> list[Path]:
     if count > _MAX_SHARDS:
         raise InputError(f"{count} shards are more than the {_MAX_SHARDS} that GGUF allows")
-    if not path.parent.is_dir():
-        raise InputError(f"cannot write {path}: there is no folder {path.parent}")
     stem = path.name.removesuffix(".gguf")
     paths = [path.parent / f"{stem}-{n + 1:05}-of-{count:05}.gguf" for n in range(count)] if count > 1 else [path]
-    for existing in filter(Path.exists, paths):
-        if any(existing.samefile(source) for source in inputs if source.exists()):
-            raise InputError(f"{existing} is part of the input; choose another output file")
-        if not existing.is_file():
-            raise InputError(f"cannot write {existing}: it is not a regular file")
+    for output in paths:
+        check_output(output, inputs)
     return paths
 
 
@@ -156,17 +151,19 @@ def _write_header(writer: gguf.GGUFWriter, path: Path, tensors: Sequence[Planned
         writer.write_ti_data_to_file()
 
 
-def _slabs(tensor: PlannedTensor, importance: NDArray[np.float32] | None, threads: int) -> Iterator[NDArray[Any]]:
+def _runs(tensor: PlannedTensor, importance: NDArray[np.float32] | None, alignment: int) -> Iterator[Rows]:
+    """The tensor's rows a slab at a time, and then its padding."""
     assert tensor.type is not None
     if not tensor.size:
         return
     length = tensor.shape[0] if tensor.shape else 1
     step = max(1, SLAB_VALUES // math.prod(tensor.shape[1:])) if len(tensor.shape) > 1 else length
     for start in range(0, length, step):
-        part = slice(start, min(start + step, length))
-        values = tensor.read(part)
-        if values.dtype == np.uint8:
-            yield np.ascontiguousarray(values)
+        values = tensor.read(slice(start, min(start + step, length)))
+        if importance is None or len(importance) == 1:
+            columns = None if importance is None else importance[0]
+            yield Rows(tensor.name, values.reshape(-1, values.shape[-1]), tensor.type, columns)
         else:
-            weights = importance[part] if importance is not None and len(tensor.shape) > 2 else importance
-            yield encode(tensor.name, values, tensor.type, weights, threads)
+            yield from (Rows(tensor.name, m, tensor.type, importance[i]) for i, m in enumerate(values, start))
+    if padding := -tensor.size % alignment:
+        yield Rows(tensor.name, np.zeros((1, padding), np.uint8), tensor.type)

@@ -3,9 +3,22 @@
 import os
 import secrets
 import stat
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
+
+from forerun.errors import InputError
+
+
+def check_output(path: Path, inputs: Iterable[Path]) -> None:
+    """Refuses a path that cannot be replaced, or that is one of `inputs` under any name."""
+    if not path.parent.is_dir():
+        raise InputError(f"cannot write {path}: there is no folder {path.parent}")
+    if path.exists():
+        if any(path.samefile(source) for source in inputs if source.exists()):
+            raise InputError(f"{path} is part of the input; choose another output file")
+        if not path.is_file():
+            raise InputError(f"cannot write {path}: it is not a regular file")
 
 
 @contextmanager

@@ -1,0 +1,27 @@
+add_library(encoders STATIC encoders.cpp)
+
+function(add_encoder_set lanes)
+  add_library(encoders_${lanes} OBJECT unit.cpp)
+  target_compile_definitions(encoders_${lanes} PRIVATE FORERUN_LANES=${lanes} FORERUN_SYMBOL=encoders_${lanes})
+  target_compile_options(encoders_${lanes} PRIVATE -O2 ${ARGN})
+  if(FORERUN_SANITIZE)
+    target_compile_options(encoders_${lanes} PRIVATE -O0)  # or it takes far longer to compile than to run
+  endif()
+  target_link_libraries(encoders PRIVATE encoders_${lanes})
+endfunction()
+
+add_encoder_set(4)
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "^(x86_64|AMD64)$")
+  add_encoder_set(8 -mavx2)
+  add_encoder_set(16 -mavx512f -mavx512dq)
+  target_compile_definitions(encoders PRIVATE FORERUN_WIDE_ENCODERS)
+endif()
+
+if(FORERUN_NATIVE_TESTS)
+  add_executable(encoder_tests ../tests/encoders.cpp)
+  target_link_libraries(encoder_tests PRIVATE encoders)
+else()
+  nanobind_add_module(_quantize NB_SUPPRESS_WARNINGS bindings.cpp)
+  target_link_libraries(_quantize PRIVATE encoders)
+  install(TARGETS _quantize LIBRARY DESTINATION forerun)
+endif()
