@@ -2,6 +2,7 @@
 
 import argparse
 import importlib
+import io
 import logging
 import os
 import sys
@@ -67,6 +68,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     handlers = set(log.handlers)
     log.setLevel(logging.INFO)
     log.addHandler(logging.StreamHandler())
+    if isinstance(sys.stdout, io.TextIOWrapper):  # whatever the locale, and a file's name may be any bytes
+        sys.stdout.reconfigure(encoding="utf-8", errors="surrogateescape")
     try:
         args = _parse(sys.argv[1:] if argv is None else argv)
         _configure(log, vars(args))

@@ -48,7 +48,7 @@ def read(text: str) -> list[Question]:
     questions = []
     for line, cells in rows:
         if len(cells) <= max(places) or any(cells[width:]):
-            raise InputError(f"line {line} must have {width} fields between commas, but has {len(cells)}")
+            raise InputError(f"line {line} must have {width} fields, but has {len(cells)}")
         sentence, first, second, answer = (cells[place] for place in places)
         if "_" not in sentence:
             raise InputError(f"line {line} has no _ for the choices in {sentence!r:.60}")
@@ -61,7 +61,9 @@ def read(text: str) -> list[Question]:
 
 
 def _rows(text: str) -> Iterator[tuple[int, list[str]]]:
-    reader, line = csv.reader(io.StringIO(text, newline=None), skipinitialspace=True), 1
+    # The first field is an index or a column's name, so the first separator in the file is the right one.
+    separator = next((letter for letter in text if letter in ",;\t"), ",")
+    reader, line = csv.reader(io.StringIO(text, newline=None), delimiter=separator, skipinitialspace=True), 1
     try:
         for row in reader:
             if any(cells := [cell.strip() for cell in row]):
