@@ -48,9 +48,9 @@ def add_model_option(parser: argparse.ArgumentParser, *, required: bool = True, 
     )
 
 
-def add_backend_options(parser: argparse.ArgumentParser, *, several: bool = False) -> None:
+def add_backend_options(parser: argparse.ArgumentParser, *, several: bool = False, required: bool = True) -> None:
     """The model, and what `backend_options` reads. With `several`, the model and the threads are lists."""
-    add_model_option(parser, several=several)
+    add_model_option(parser, required=required, several=several)
     threads = list_of(at_least(-1)) if several else at_least(-1)
     add = parser.add_argument_group("engine").add_argument
     add("-t", "--threads", type=threads, default="-1", metavar="N", help="default: the cores that we may use")

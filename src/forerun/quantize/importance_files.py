@@ -38,7 +38,7 @@ def write_importance(importance: Importance, path: Path, *, dat: bool = False) -
 
 
 def _read_gguf(file: GGUFFile) -> Importance:
-    names = [name.removesuffix(_SUMS) for name in file.tensors if name.endswith(_SUMS)]
+    names = [name.removesuffix(_SUMS) for name in file.tensors if name.endswith(_SUMS) and name.isprintable()]
     if not names:
         raise ModelError(f"{file.path}: it is a GGUF file, but not an importance matrix")
     datasets = [str(name) for name in file.get(_KEYS.DATASETS, list, [])]
@@ -82,7 +82,7 @@ def _read_dat(path: Path, chunk_size: int) -> Importance:
             return value
 
         for _ in range(number(1)):
-            name, chunks = os.fsdecode(take(number(1))), max(number(0), 1)
+            name, chunks = take(number(1)).decode(errors="replace"), max(number(0), 1)
             sums = _widened(take(4 * number(1)))[None] * chunk_size  # the file has each mean times the chunks
             importance.tensors[name] = Squares(sums, np.array([chunks * chunk_size], np.float64))
         if file.tell() < size:
