@@ -44,24 +44,73 @@ std::span<T> span(const Array<T>& array) {
 
 Floats copy(const Vector& vector) { return {vector.data(), vector.data() + vector.size()}; }
 
-using ProjectionIds = std::tuple<int, int, std::optional<Vector>, std::optional<int>, std::optional<int>>;
+Floats copy(const std::optional<Vector>& vector) { return vector ? copy(*vector) : Floats{}; }
 
-void append_matmul(Executor& e, std::string name, int x, std::optional<std::pair<Vector, float>> norm,
+auto view(std::span<uint8_t> bytes) { return nb::ndarray<nb::numpy, uint8_t>(bytes.data(), {bytes.size()}); }
+
+using FunctionName = std::pair<std::string, float>;
+
+Function function(const FunctionName& named) {
+    static const std::map<std::string, Curve> curves{
+        {"identity", Curve::kIdentity},    {"silu", Curve::kSilu},        {"gelu", Curve::kGelu},
+        {"exact_gelu", Curve::kExactGelu}, {"sigmoid", Curve::kSigmoid},  {"clamped_silu", Curve::kClampedSilu},
+        {"softplus", Curve::kSoftplus},    {"soft_cap", Curve::kSoftCap}, {"clamp", Curve::kClamp},
+        {"scale", Curve::kScale}};
+    require(curves.contains(named.first), "no such function");
+    return {curves.at(named.first), named.second};
+}
+
+using NormFields = std::tuple<Vector, float, bool, std::optional<Vector>>;
+
+Norm norm_of(const NormFields& fields) {
+    const auto& [weight, epsilon, centred, bias] = fields;
+    return {copy(weight), epsilon, centred, copy(bias)};
+}
+
+using ProjectionIds = std::tuple<int, int, std::optional<Vector>, std::optional<int>, std::optional<int>, FunctionName>;
+
+void append_matmul(Executor& e, std::string name, int x, const std::optional<NormFields>& norm,
                    const std::vector<ProjectionIds>& ids) {
     std::vector<Projection> projections;
-    for (const auto& [matrix, out, bias, residual, gate] : ids) {
-        projections.push_back({&e.matrix(matrix), &e.buffer(out), bias ? copy(*bias) : Floats{},
-                               residual ? &e.buffer(*residual) : nullptr, gate ? &e.matrix(*gate) : nullptr});
+    for (const auto& [matrix, out, bias, residual, gate, curve] : ids) {
+        projections.push_back({&e.matrix(matrix), &e.buffer(out), copy(bias), residual ? &e.buffer(*residual) : nullptr,
+                               gate ? &e.matrix(*gate) : nullptr, function(curve)});
     }
-    auto owned_norm = norm ? std::optional(Norm{copy(norm->first), norm->second}) : std::nullopt;
+    auto owned_norm = norm ? std::optional(norm_of(*norm)) : std::nullopt;
     e.append(std::move(name), matmul(e.buffer(x), std::move(owned_norm), std::move(projections)));
 }
 
+using ExpertIds = std::pair<std::vector<int>, std::optional<Vector>>;
+
+Experts experts(const Executor& e, const ExpertIds& ids) {
+    Experts result{{}, copy(ids.second)};
+    for (const int id : ids.first) result.matrices.push_back(&e.matrix(id));
+    return result;
+}
+
+void append_observer(Executor& e, const std::vector<int>& ids, const nb::callable& observer) {
+    std::vector<const Buffer*> buffers;
+    for (const int id : ids) buffers.push_back(&e.buffer(id));
+    e.append("observe", [buffers, observer](Step& step) {
+        const nb::gil_scoped_acquire locked;
+        nb::list copies;
+        for (const Buffer* buffer : buffers) {
+            const size_t rows = step.rows, width = buffer->width;
+            copies.append(nb::ndarray<nb::numpy, float>(buffer->data, {rows, width}, {},
+                                                        {static_cast<int64_t>(buffer->stride), 1})
+                              .cast(nb::rv_policy::copy));
+        }
+        observer(*copies);
+    });
+}
+
 void run(Executor& e, std::vector<int> tokens, const Vector& embeddings,
-         std::vector<std::tuple<int, int, std::vector<int>, int>> spans, std::vector<int> outputs,
+         std::vector<std::tuple<int, int, std::vector<int>, int, int, int>> spans, std::vector<int> outputs,
          const Array<float>& logits) {
     Batch batch{std::move(tokens), span(embeddings), {}, std::move(outputs)};
-    for (auto& [start, rows, pages, lag] : spans) batch.spans.push_back({start, rows, std::move(pages), lag});
+    for (auto& [start, rows, pages, lag, slot, replay] : spans) {
+        batch.spans.push_back({start, rows, std::move(pages), lag, slot, replay});
+    }
     const Unlocked unlocked;
     e.run(batch, span(logits));
 }
@@ -71,6 +120,7 @@ void run(Executor& e, std::vector<int> tokens, const Vector& embeddings,
 NB_MODULE(_native, m) {
     nb::set_leak_warnings(false);  // a daemon thread may hold a model at exit
     m.attr("PAGE_TOKENS") = kPageTokens;
+    m.attr("LOGGED_ROWS") = kLoggedRows;
     m.def("kernel_sets", [] {
         std::vector<std::string> names;
         for (const KernelSet* set : usable_kernel_sets()) names.emplace_back(set->name);
@@ -101,39 +151,79 @@ NB_MODULE(_native, m) {
                 return e.add_matrix(type, outputs, inputs, span(data), false);
             },
             nb::arg(), nb::arg(), nb::arg(), nb::arg().noconvert(), nb::keep_alive<1, 5>())
-        .def("embed",
-             [](Executor& e, int table, int out) { e.append("embed", embed(e.matrix(table), e.buffer(out)), true); })
-        .def("rms_norm",
-             [](Executor& e, int x, const Vector& weight, float epsilon, int out) {
-                 e.append("norm", rms_norm(e.buffer(x), {copy(weight), epsilon}, e.buffer(out)));
-             })
+        .def("constant", [](Executor& e, const Vector& values) { return e.add_constant(span(values)); })
+        .def("embed", [](Executor& e, int table, float scale, bool first,
+                         int out) { e.append("embed", embed(e.matrix(table), scale, first, e.buffer(out)), true); })
+        .def("embed_positions", [](Executor& e, int table,
+                                   int out) { e.append("embed", embed_positions(e.matrix(table), e.buffer(out))); })
+        .def("norm", [](Executor& e, int x, const NormFields& norm,
+                        int out) { e.append("norm", normalize(e.buffer(x), norm_of(norm), e.buffer(out))); })
         .def("matmul", append_matmul, nb::arg(), nb::arg(), nb::arg().none(), nb::arg())
         .def("rope_turns",
              [](Executor& e, const Vector& frequencies, float scale, bool interleaved, int out) {
-                 e.append("rope", rope_turns({copy(frequencies), scale, interleaved}, e.buffer(out)), true);
+                 e.append("rope", rope_turns({copy(frequencies), scale, interleaved}, e.buffer(out)));
              })
         .def("rope",
              [](Executor& e, int x, int turns, int head_size, bool interleaved, int out) {
                  e.append("rope", rope(e.buffer(x), e.buffer(turns), head_size, interleaved, e.buffer(out)));
              })
-        .def("attention", &Executor::append_attention)
+        .def("store", &Executor::append_store)
+        .def(
+            "attention",
+            [](Executor& e, int query, int layer, float scale, int window, float cap,
+               const std::optional<Vector>& slopes, const std::optional<Vector>& sinks, int out) {
+                e.append("attention", attention(e.buffer(query), e.layer(layer),
+                                                {scale, window, cap, copy(slopes), copy(sinks)}, e.buffer(out)));
+            },
+            nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg().none(), nb::arg().none(), nb::arg())
+        .def("route", [](Executor& e, int scores, const Vector& scales,
+                         int out) { e.append("route", route(e.buffer(scores), copy(scales), e.buffer(out))); })
+        .def("expert_product",
+             [](Executor& e, std::string name, int x, int routes, const ExpertIds& products, const ExpertIds& gates,
+                const FunctionName& curve, int out) {
+                 e.append(std::move(name), expert_product(e.buffer(x), e.buffer(routes), experts(e, products),
+                                                          experts(e, gates), function(curve), e.buffer(out)));
+             })
+        .def("blend", [](Executor& e, int x, int routes,
+                         int out) { e.append("blend", blend(e.buffer(x), e.buffer(routes), e.buffer(out))); })
+        .def("convolution",
+             [](Executor& e, int x, const Vector& weights, int out) {
+                 e.append_recurrent("convolution", [&](size_t& bytes) {
+                     return convolution(e.buffer(x), copy(weights), e.buffer(out), bytes);
+                 });
+             })
+        .def("delta_rule",
+             [](Executor& e, int query, int key, int value, int step, int strength, const Vector& rates, int key_size,
+                int out) {
+                 const DeltaInputs in{e.buffer(query), e.buffer(key), e.buffer(value), e.buffer(step),
+                                      e.buffer(strength)};
+                 e.append_recurrent("delta rule", [&](size_t& bytes) {
+                     return delta_rule(in, copy(rates), key_size, e.buffer(out), bytes);
+                 });
+             })
         .def("add", [](Executor& e, int left, int right,
                        int out) { e.append("add", add(e.buffer(left), e.buffer(right), e.buffer(out))); })
-        .def("swiglu", [](Executor& e, int gate, int up,
-                          int out) { e.append("swiglu", swiglu(e.buffer(gate), e.buffer(up), e.buffer(out))); })
+        .def("apply", [](Executor& e, int x, const FunctionName& curve,
+                         int out) { e.append("apply", forerun::apply(e.buffer(x), function(curve), e.buffer(out))); })
+        .def("gated",
+             [](Executor& e, int gate, int up, const FunctionName& curve, int out) {
+                 e.append("gate", gated(e.buffer(gate), e.buffer(up), function(curve), e.buffer(out)));
+             })
+        .def("columns", [](Executor& e, int x, int first, int size, int period,
+                           int out) { e.append("columns", columns(e.buffer(x), first, size, period, e.buffer(out))); })
+        .def("observe", append_observer)
         .def("select_outputs", &Executor::select_outputs)
         .def_prop_ro("page_bytes", &Executor::page_bytes)
-        .def("allocate_pages", &Executor::allocate_pages)
+        .def_prop_ro("state_bytes", &Executor::state_bytes)
+        .def("allocate", &Executor::allocate)
         .def("run", run, nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg().noconvert())
         .def("copy_page", &Executor::copy_page, nb::call_guard<Unlocked>())
         .def("use_threads", &Executor::use_threads)
+        .def("copy_state", &Executor::copy_state, nb::call_guard<Unlocked>())
         .def(
-            "page",
-            [](Executor& e, int index) {
-                const std::span<uint8_t> bytes = e.page(index);
-                return nb::ndarray<nb::numpy, uint8_t>(bytes.data(), {bytes.size()});
-            },
-            nb::rv_policy::reference_internal)
+            "page", [](Executor& e, int index) { return view(e.page(index)); }, nb::rv_policy::reference_internal)
+        .def(
+            "state", [](Executor& e, int slot) { return view(e.state(slot)); }, nb::rv_policy::reference_internal)
         .def("move_cells",
              [](Executor& e, int layer, const Vector& frequencies, bool interleaved, const std::vector<int>& pages,
                 int source, int target, const std::vector<int>& deltas) {

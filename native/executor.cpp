@@ -12,6 +12,12 @@ int within(int value, int most, const char* otherwise) {
     return value;
 }
 
+Mapping pool_of(int count, size_t bytes) {
+    if (bytes > (size_t{1} << 60) / within(count, kLargestSize, "a pool's size is out of range"))
+        throw std::bad_alloc();
+    return Mapping(count * bytes);
+}
+
 }  // namespace
 
 Executor::Executor(std::string_view kernel_set_name, int threads, int max_rows, int spin_microseconds)
@@ -27,6 +33,14 @@ int Executor::add_buffer(int width) {
     return static_cast<int>(buffers_.size()) - 1;
 }
 
+int Executor::add_constant(std::span<const float> values) {
+    require(!values.empty() && values.size() <= kLargestSize, "width out of range");
+    float* row = reinterpret_cast<float*>(activations_.allocate(values.size_bytes()));
+    std::ranges::copy(values, row);
+    buffers_.push_back({static_cast<int>(values.size()), 0, row});
+    return static_cast<int>(buffers_.size()) - 1;
+}
+
 int Executor::add_matrix(int type, int outputs, int inputs, std::span<const uint8_t> source, bool repack) {
     matrices_.emplace_back(step_, type, outputs, inputs, source, repack ? &weights_ : nullptr);
     return static_cast<int>(matrices_.size()) - 1;
@@ -37,14 +51,24 @@ void Executor::append(std::string name, Operation operation, bool needs_all_rows
     program_.push_back({std::move(name), std::move(operation)});
 }
 
-void Executor::append_attention(int query, int key, int value, int head_size, float scale, std::string_view key_type,
-                                std::string_view value_type, int out) {
-    require(page_count_ == 0, "the pages are already allocated");
-    const AttentionShape shape{head_size, scale, &cache_kernels(key_type), &cache_kernels(value_type)};
-    const size_t offset = step_.page_bytes;
-    append("attention", attention(buffer(query), buffer(key), buffer(value), shape, buffer(out), step_.page_bytes),
-           true);
-    layers_.push_back({shape, buffer(key).width / head_size, offset});
+int Executor::append_store(int key, int value, int head_size, std::string_view key_type, std::string_view value_type) {
+    require(page_count_ == 0, "the pools are already allocated");
+    const int heads = buffer(key).width / within(head_size, kLargestSize, "attention's heads do not fit");
+    const Layer added{&cache_kernels(key_type), &cache_kernels(value_type), heads, head_size, step_.page_bytes};
+    append("attention", store_cells(buffer(key), buffer(value), added), true);
+    step_.page_bytes += heads * added.head_bytes();
+    layers_.push_back(added);
+    return static_cast<int>(layers_.size()) - 1;
+}
+
+const Layer& Executor::layer(int id) const {
+    require(id >= 0 && id < std::ssize(layers_), "no such layer");
+    return layers_[id];
+}
+
+void Executor::append_recurrent(std::string name, const std::function<Operation(size_t&)>& make) {
+    require(page_count_ == 0, "the pools are already allocated");
+    append(std::move(name), make(step_.state_bytes), true);
 }
 
 int Executor::select_outputs(const std::vector<int>& ids, int vocab_size) {
@@ -56,13 +80,13 @@ int Executor::select_outputs(const std::vector<int>& ids, int vocab_size) {
     return static_cast<int>(buffers_.size()) - 1;
 }
 
-void Executor::allocate_pages(int count) {
+void Executor::allocate(int pages, int slots) {
     const std::lock_guard lock(running_);
-    require(page_count_ == 0, "the pages are already allocated");
-    within(count, kLargestSize, "page count out of range");
-    if (step_.page_bytes > (size_t{1} << 60) / count) throw std::bad_alloc();
-    step_.kv_pool = Mapping(count * step_.page_bytes);
-    page_count_ = count;
+    require(page_count_ == 0, "the pools are already allocated");
+    step_.kv_pool = pool_of(pages, step_.page_bytes);
+    step_.state_pool = pool_of(slots, step_.state_bytes);
+    page_count_ = pages;
+    slot_count_ = slots;
 }
 
 const CacheKernels& Executor::cache_kernels(std::string_view name) const {
@@ -84,6 +108,8 @@ void Executor::check(const Batch& batch, size_t logits) const {
         require(span.lag >= 0 && span.lag <= span.start, "a span's positions are out of range");
         require(std::ssize(span.pages) >= divide_up(span.start + span.rows, kPageTokens), "a span has too few pages");
         for (const int page : span.pages) require(page >= 0 && page < page_count_, "a page is outside the pool");
+        require(span.slot >= 0 && span.slot < slot_count_, "a state is outside the pool");
+        require(span.replay >= 0 && span.replay <= std::min(span.start, kLoggedRows), "a span replays too many rows");
     }
     require(rows == std::ssize(batch.tokens), "the spans do not add up to the tokens");
     for (int previous = -1; const int row : batch.outputs) {
@@ -98,6 +124,7 @@ void Executor::run(const Batch& batch, std::span<float> logits) {
     logits_->data = logits.data();
     step_.batch = &batch;
     step_.rows = static_cast<int>(batch.tokens.size());
+    step_.spans = batch.spans;
     auto before = std::chrono::steady_clock::now();
     for (Entry& entry : program_) {
         if (step_.rows == 0) break;  // no row wants logits, and every key and value is stored
@@ -117,23 +144,30 @@ std::span<uint8_t> Executor::page(int index) {
     return {step_.kv_pool.data() + index * step_.page_bytes, step_.page_bytes};
 }
 
-void Executor::move_cells(int layer, const Rotation& rotation, const std::vector<int>& pages, int source, int target,
-                          const std::vector<int>& deltas) {
-    const std::lock_guard lock(running_);
-    require(layer >= 0 && layer < std::ssize(layers_), "no such layer");
-    require(pages.size() <= kLargestSize, "too many pages");
-    for (const int index : pages) page(index);
-    forerun::move_cells(step_, layers_[layer], rotation, pages, source, target, deltas);
+std::span<uint8_t> Executor::state(int slot) {
+    require(slot >= 0 && slot < slot_count_, "a state is outside the pool");
+    return {step_.state_pool.data() + slot * step_.state_bytes, step_.state_bytes};
 }
 
-void Executor::copy_page(int source, int target) {
+void Executor::move_cells(int id, const Rotation& rotation, const std::vector<int>& pages, int source, int target,
+                          const std::vector<int>& deltas) {
     const std::lock_guard lock(running_);
-    require(source != target, "cannot copy a page to itself");
-    uint8_t *from = page(source).data(), *to = page(target).data();
+    require(pages.size() <= kLargestSize, "too many pages");
+    for (const int index : pages) page(index);
+    forerun::move_cells(step_, layer(id), rotation, pages, source, target, deltas);
+}
+
+void Executor::copy_page(int source, int target) { copy(page(source), page(target)); }
+
+void Executor::copy_state(int source, int target) { copy(state(source), state(target)); }
+
+void Executor::copy(std::span<const uint8_t> from, std::span<uint8_t> to) {
+    const std::lock_guard lock(running_);
+    require(from.empty() || from.data() != to.data(), "cannot copy a page or a state to itself");
     const size_t parts = step_.pool.size();
     step_.pool.run(step_.pool.size(), [&](int part, int) {
-        const size_t begin = step_.page_bytes * part / parts, end = step_.page_bytes * (part + 1) / parts;
-        std::copy(from + begin, from + end, to + begin);
+        const size_t begin = from.size() * part / parts, end = from.size() * (part + 1) / parts;
+        std::copy(from.begin() + begin, from.begin() + end, to.begin() + begin);
     });
 }
 

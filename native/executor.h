@@ -1,4 +1,4 @@
-// Holds a program's weights, buffers and KV pages, and runs one step in one call.
+// Holds a program's weights, buffers, KV pages and recurrent states, and runs one step in one call.
 //
 // This is the native core's boundary: whatever it is given, it either throws or stays within its memory.
 #pragma once
@@ -20,23 +20,30 @@ class Executor {
 
     // Building. Buffers and matrices are named by number, and live as long as the executor.
     int add_buffer(int width);
+    int add_constant(std::span<const float> values);  // a buffer with these in every row
     int add_matrix(int type, int outputs, int inputs, std::span<const uint8_t> source, bool repack);
     Buffer& buffer(int id) { return buffers_.at(id); }
     const Matrix& matrix(int id) const { return matrices_.at(id); }
-    // An operation that needs the batch's tokens or positions must say so: it cannot follow `select_outputs`.
+    // An operation that needs the batch's tokens must say so: it cannot follow `select_outputs`.
     void append(std::string name, Operation operation, bool needs_all_rows = false);
-    void append_attention(int query, int key, int value, int head_size, float scale, std::string_view key_type,
-                          std::string_view value_type, int out);
+    // Stores keys and values in a new layer of the pages, and returns its number.
+    int append_store(int key, int value, int head_size, std::string_view key_type, std::string_view value_type);
+    const Layer& layer(int id) const;
+    // `make` is given the size of a recurrent state so far, and adds its own.
+    void append_recurrent(std::string name, const std::function<Operation(size_t&)>& make);
     // Returns the buffer of the logits, which is the caller's array during a run.
     int select_outputs(const std::vector<int>& buffers, int vocab_size);
     size_t page_bytes() const { return step_.page_bytes; }
-    void allocate_pages(int count);
+    size_t state_bytes() const { return step_.state_bytes; }
+    void allocate(int pages, int slots);
 
     // Running.
     void run(const Batch& batch, std::span<float> logits);
     void use_threads(int count);  // of those that it was made with
     void copy_page(int source, int target);
+    void copy_state(int source, int target);
     std::span<uint8_t> page(int index);
+    std::span<uint8_t> state(int slot);
     void move_cells(int layer, const Rotation& rotation, const std::vector<int>& pages, int source, int target,
                     const std::vector<int>& deltas);
     std::map<std::string, double> take_profile();  // seconds by operation name, since the last call
@@ -50,11 +57,12 @@ class Executor {
     };
 
     void check(const Batch& batch, size_t logits) const;
+    void copy(std::span<const uint8_t> from, std::span<uint8_t> to);
     const CacheKernels& cache_kernels(std::string_view name) const;
 
     std::mutex running_;
     Step step_;
-    int max_rows_, page_count_ = 0;
+    int max_rows_, page_count_ = 0, slot_count_ = 0;
     Arena weights_, activations_;
     std::deque<Buffer> buffers_;  // a deque, because operations refer to the elements
     std::deque<Matrix> matrices_;

@@ -12,6 +12,7 @@
 namespace forerun {
 
 inline constexpr int kLargestSize = 1 << 24;  // of any width, count or position
+inline constexpr int kLoggedRows = 16;        // the last rows of a span, which recurrent layers can take back
 
 inline void require(bool condition, const char* otherwise) {
     if (!condition) throw std::invalid_argument(otherwise);
@@ -23,6 +24,8 @@ struct Span {
     int rows;
     std::vector<int> pages;  // all the sequence's, through the last row's
     int lag = 0;             // how far positions are behind indices
+    int slot = 0;            // of the sequence's recurrent state
+    int replay = 0;          // how many of that state's logged rows come before this span
 };
 
 struct Batch {
@@ -47,9 +50,12 @@ struct Step {
     ThreadPool pool;
     Mapping kv_pool{};  // [pages][page_bytes]
     size_t page_bytes = 0;
+    Mapping state_pool{};  // [slots][state_bytes]
+    size_t state_bytes = 0;
 
     const Batch* batch = nullptr;
-    int rows = 0;  // all the batch's, until the outputs are selected
+    int rows = 0;                   // all the batch's, until the outputs are selected
+    std::span<const Span> spans{};  // of those rows
 
     // An operation reserves these before its tasks start, and may keep nothing in them.
     Mapping shared_scratch{};

@@ -1,5 +1,6 @@
 """Tiny random checkpoints, saved by transformers as it saves real ones."""
 
+import copy
 import json
 from pathlib import Path
 
@@ -7,7 +8,6 @@ import torch
 import transformers
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 
-FAMILIES = ("llama", "qwen2", "qwen3")
 CONTROL_TOKENS = ["<|endoftext|>", "<|im_start|>", "<|im_end|>"]  # ids 0, 1 and 2
 CHATML = (
     "{% for message in messages %}<|im_start|>{{ message.role }}\n{{ message.content }}<|im_end|>\n{% endfor %}"
@@ -31,21 +31,77 @@ CONFIG = {
 }
 
 
+WINDOW = {"sliding_window": 70}  # so that it starts and ends inside pages
+EXPERTS = {"num_experts": 8, "num_experts_per_tok": 3, "moe_intermediate_size": 32}
+MIXTRAL = {"num_local_experts": 4, "num_experts_per_tok": 2}
+HYBRID = {
+    "num_hidden_layers": 3,
+    "layer_types": ["linear_attention", "linear_attention", "full_attention"],
+    "head_dim": 32,
+    "linear_key_head_dim": 16,
+    "linear_value_head_dim": 16,
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 6,
+    "rope_parameters": {"rope_theta": 1e4, "partial_rotary_factor": 0.25, "mrope_section": [2, 1, 1]},
+}
+GEMMA = WINDOW | {"head_dim": 32, "layer_types": ["sliding_attention", "full_attention"]}
+GEMMA4 = GEMMA | {"global_head_dim": 64, "vocab_size_per_layer_input": 320, "final_logit_softcapping": 5.0}
+OLD = {"intermediate_size": None, "num_key_value_heads": None, "rms_norm_eps": None}  # None leaves a setting out
+# Each family's model type in transformers, and how its settings differ from CONFIG.
+FAMILIES = {
+    "llama": ("llama", {}),
+    "mistral": ("mistral", WINDOW),
+    "mixtral": ("mixtral", MIXTRAL),
+    "qwen2": ("qwen2", {}),
+    "qwen3": ("qwen3", {"head_dim": 32}),  # wider than hidden_size / heads, as in its real models
+    "qwen3moe": ("qwen3_moe", EXPERTS | {"norm_topk_prob": True}),
+    "qwen35": ("qwen3_5_text", HYBRID),
+    "qwen35moe": ("qwen3_5_moe_text", HYBRID | EXPERTS | {"shared_expert_intermediate_size": 64}),
+    "gemma2": ("gemma2", GEMMA | {"query_pre_attn_scalar": 32, "attn_logit_softcapping": 3.0}),
+    "gemma3": ("gemma3_text", GEMMA | {"query_pre_attn_scalar": 32}),
+    "gemma4": (
+        "gemma4_text",
+        GEMMA4
+        | {"num_hidden_layers": 4, "layer_types": 2 * GEMMA["layer_types"], "num_kv_shared_layers": 2}
+        | {"hidden_size_per_layer_input": 32, "use_double_wide_mlp": True},
+    ),
+    "gemma4-moe": (
+        "gemma4_text",
+        GEMMA4
+        | {"enable_moe_block": True, "num_experts": 8, "top_k_experts": 3, "moe_intermediate_size": 32}
+        | {"hidden_size_per_layer_input": 0, "attention_k_eq_v": True, "num_global_key_value_heads": 1},
+    ),
+    "gpt-oss": ("gpt_oss", WINDOW | MIXTRAL | {"head_dim": 16, "max_position_embeddings": 131072}),
+    "phi3": ("phi3", {"pad_token_id": 0, "original_max_position_embeddings": 512}),
+    "gpt2": ("gpt2", OLD),
+    "starcoder": ("gpt_bigcode", OLD),
+    "gptneox": ("gpt_neox", OLD | {"intermediate_size": 96}),
+    "falcon": ("falcon", OLD),
+    "bloom": ("bloom", OLD | {"hidden_size": 96, "num_attention_heads": 6, "max_position_embeddings": None}),
+    "mpt": ("mpt", OLD | {"max_position_embeddings": None, "max_seq_len": 512, "attn_config": {"clip_qkv": 2.0}}),
+}
+
+
 def make_checkpoint(folder: Path, family: str, **config_overrides):
     """Saves a seeded model of `family` with its tokenizer, and returns the model, in float32 and ready to run.
 
     The tokenizer has 320 tokens. A larger `vocab_size` leaves the rest of the embedding unused.
     """
-    # Qwen3's heads are wider than hidden_size / heads, as in its real models.
-    settings = CONFIG | ({"head_dim": 32} if family == "qwen3" else {}) | config_overrides
-    model = transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.for_model(family, **settings))
+    kind, own = FAMILIES[family]
+    settings = {key: value for key, value in (CONFIG | own | config_overrides).items() if value is not None}
+    config = transformers.AutoConfig.for_model(kind, **copy.deepcopy(settings))
+    # The other implementations of attention leave out caps and sinks.
+    model = transformers.AutoModelForCausalLM.from_config(config, attn_implementation="eager")
     generator = torch.Generator().manual_seed(0)
-    for name, parameter in model.named_parameters():
+    scalars = [(name, buffer) for name, buffer in model.named_buffers() if name.endswith("layer_scalar")]
+    for name, parameter in *model.named_parameters(), *scalars:
         noise = torch.randn(parameter.shape, generator=generator)
-        if parameter.ndim == 2:  # activations of about unit size make attention sharp enough to depend on position
-            parameter.data.copy_(noise * 1.2 / parameter.shape[1] ** 0.5)
-        else:
-            parameter.data.copy_(0.3 * noise + name.endswith("norm.weight"))
+        if parameter.ndim > 1:  # activations of about unit size make attention sharp enough to depend on position
+            parameter.data.copy_(noise * 1.2 / parameter.shape[-1] ** 0.5)
+        elif name.endswith("A_log"):  # some heads remember for hundreds of tokens
+            parameter.data.copy_(torch.linspace(-6, 0, len(parameter)))
+        else:  # a norm's neutral weight is 1 or 0, by family
+            parameter.data.copy_(0.3 * noise + (parameter == 1))
     model.save_pretrained(folder)
     save_tokenizer(folder)
     return model.eval()

@@ -156,6 +156,14 @@ struct Cache {
     }
 };
 
+inline void add_ramp(float* scores, int count, float slope, int first) {
+    I32 distances;
+    for (int lane = 0; lane < kLanes; ++lane) distances[lane] = first + lane;
+    for (int i = 0; i < count; i += kLanes, distances += kLanes) {
+        store_some(scores + i, fma(to_float(distances), splat(slope), load_some(scores + i, count - i)), count - i);
+    }
+}
+
 inline Partial softmax(float* scores, int count) {
     for (int i = count; i % 16; ++i) scores[i] = -__builtin_inff();
     F32 largest_in_lane = load(scores);
@@ -169,10 +177,11 @@ inline Partial softmax(float* scores, int count) {
     return {largest, total};
 }
 
-inline void merge(const float* partials, size_t stride, int count, int head_size, float* out) {
+inline void merge(const float* partials, size_t stride, int count, int head_size, float sink, float* out) {
     const auto header = [&](int segment) { return load<Partial>(partials + segment * stride); };
-    float largest = header(0).largest_score, total = 0;
+    float largest = larger(header(0).largest_score, sink);
     for (int segment = 1; segment < count; ++segment) largest = larger(largest, header(segment).largest_score);
+    float total = exp(splat(sink - largest))[0];
     for (int segment = 0; segment < count; ++segment) {
         const F32 weight = exp(splat(header(segment).largest_score - largest));
         total += weight[0] * header(segment).total_weight;

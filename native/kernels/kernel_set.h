@@ -45,19 +45,41 @@ struct WeightKernels {
     void (*multiply)(const Product&);
 };
 
-// How a product's sums become rows: out = sums + bias + residual, or silu(gates) * sums. Unused parts are null.
+enum class Curve { kIdentity, kSilu, kGelu, kExactGelu, kClampedSilu, kSigmoid, kSoftplus, kSoftCap, kClamp, kScale };
+
+struct Function {
+    Curve curve = Curve::kIdentity;
+    float parameter = 0;
+};
+
+// How a product's sums become rows. With y = sums + bias, out is function(y) + residual, or, where there are gates,
+// function(gates + gate_bias) * y + residual. Unused parts are null.
 struct Epilogue {
     const float* sums;
     const float* gates;
     size_t sums_stride;  // between panels, like every stride of floats counted in floats
     size_t gates_stride;
-    const float* bias;
-    const float* residual;
-    size_t residual_stride;
-    float* out;
-    size_t out_stride;
     int rows;
     int columns;
+    Function function{};
+    const float* bias = nullptr;
+    const float* gate_bias = nullptr;
+    const float* residual = nullptr;
+    size_t residual_stride = 0;
+    float* out = nullptr;
+    size_t out_stride = 0;
+};
+
+// One token of one head of the gated delta rule: with S = state * exp(log_decay),
+// next = S + key (strength (value - S' key))', and out = next' query.
+struct DeltaStep {
+    int key_size, value_size;
+    const float* state;     // [key_size][value_size rounded up to 16]
+    float* next;            // may be `state`, or null
+    const float* upcoming;  // a state to prefetch, or null
+    const float *query = nullptr, *key = nullptr, *value = nullptr;
+    float log_decay = 0, strength = 0;
+    float* out = nullptr;  // may be null
 };
 
 // Several queries against one head's keys or values in one page.
@@ -101,13 +123,23 @@ struct KernelSet {
 
     void (*finish)(const Epilogue&);
     void (*rms_norm)(const float* x, const float* weight, int size, float epsilon, float* out);
+    void (*centre)(const float* x, int size, float* out);  // takes the mean out
     // `turns` holds a cosine for each of the `size` rotated dimensions, then as many signed sines.
     void (*rope)(const float* x, int heads, int head_size, const float* turns, int size, bool interleaved, float* out);
     void (*add)(const float* left, const float* right, int size, float* out);
-    void (*swiglu)(const float* gate, const float* up, int size, float* out);
+    void (*apply)(Function, const float* x, int size, float* out);
+    void (*gate)(Function, const float* gate, const float* up, int size, float* out);
+    // The weighted sum of `count` consecutive runs of `size`.
+    void (*blend)(const float* x, const float* weights, int count, int size, float* out);
+    // Adds slope * (first + i) to score i.
+    void (*add_ramp)(float* scores, int count, float slope, int first);
     // Replaces scores by their weights. It may write up to the next multiple of 16.
     Partial (*softmax)(float* scores, int count);
-    void (*merge)(const float* partials, size_t stride, int count, int head_size, float* out);
+    // `sink` is a score that takes its share of the weight and has no value, or minus infinity.
+    void (*merge)(const float* partials, size_t stride, int count, int head_size, float sink, float* out);
+    // silu of the sum over taps of inputs[tap] * weights[tap], whose rows are `stride` apart.
+    void (*convolve)(const float* const* inputs, const float* weights, size_t stride, int taps, int size, float* out);
+    void (*delta_rule)(const DeltaStep&);
 
     // Loops that run at the machine's limits. The second returns how many 8-bit multiply-adds it did.
     void (*probe_reads)(const uint8_t* memory, size_t bytes);

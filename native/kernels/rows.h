@@ -1,16 +1,20 @@
 // Kernels that work along one row.
 #pragma once
 
-INLINE F32 gated(F32 gate, F32 up) { return gate / (1.f + exp(-gate)) * up; }
-
 inline void finish(const Epilogue& shared) {
     const Epilogue e = shared;  // a copy that the stores cannot alias
     for (int row = 0; row < e.rows; ++row) {
         for (int column = 0; column < e.columns; column += kLanes) {
             const int panel = column / kPanel, within = row * kPanel + column % kPanel, count = e.columns - column;
             F32 y = load(e.sums + panel * e.sums_stride + within);
-            if (e.gates) y = gated(load(e.gates + panel * e.gates_stride + within), y);
             if (e.bias) y += load_some(e.bias + column, count);
+            if (e.gates) {
+                F32 gate = load(e.gates + panel * e.gates_stride + within);
+                if (e.gate_bias) gate += load_some(e.gate_bias + column, count);
+                y = gated(e.function, gate, y);
+            } else if (e.function.curve != Curve::kIdentity) {
+                y = evaluate(e.function, y);
+            }
             if (e.residual) y += load_some(e.residual + row * e.residual_stride + column, count);
             store_some(e.out + row * e.out_stride + column, y, count);
         }
@@ -27,8 +31,28 @@ inline void add(const float* left, const float* right, int size, float* out) {
     combine(left, right, size, out, [](F32 a, F32 b) LAMBDA { return a + b; });
 }
 
-inline void swiglu(const float* gate, const float* up, int size, float* out) {
-    combine(gate, up, size, out, [](F32 a, F32 b) LAMBDA { return gated(a, b); });
+inline void apply(Function function, const float* x, int size, float* out) {
+    combine(x, x, size, out, [&](F32 a, F32) LAMBDA { return evaluate(function, a); });
+}
+
+inline void gate(Function function, const float* gates, const float* up, int size, float* out) {
+    combine(gates, up, size, out, [&](F32 a, F32 b) LAMBDA { return gated(function, a, b); });
+}
+
+inline void blend(const float* x, const float* weights, int count, int size, float* out) {
+    for (int i = 0; i < size; i += kLanes) {
+        F32 sum{};
+        for (int run = 0; run < count; ++run)
+            sum = fma(load_some(x + run * size + i, size - i), splat(weights[run]), sum);
+        store_some(out + i, sum, size - i);
+    }
+}
+
+inline void centre(const float* x, int size, float* out) {
+    const float total =
+        sum_in_16_lanes(size, [&](int i, F32 sum) LAMBDA { return sum + load_some(x + smaller(i, size), size - i); });
+    const float mean = total / static_cast<float>(size);
+    combine(x, x, size, out, [&](F32 values, F32) LAMBDA { return values - mean; });
 }
 
 inline void rms_norm(const float* x, const float* weight, int size, float epsilon, float* out) {

@@ -18,8 +18,10 @@ namespace {
 #include "formats.h"
 #include "tiles.h"
 #include "products.h"
+#include "functions.h"
 #include "rows.h"
 #include "attention.h"
+#include "recurrence.h"
 #include "probes.h"
 // clang-format on
 
@@ -41,11 +43,17 @@ extern constinit const KernelSet FORERUN_SYMBOL{
     .cache_count = sizeof kCaches / sizeof *kCaches,
     .finish = finish,
     .rms_norm = rms_norm,
+    .centre = centre,
     .rope = rope,
     .add = add,
-    .swiglu = swiglu,
+    .apply = apply,
+    .gate = gate,
+    .blend = blend,
+    .add_ramp = add_ramp,
     .softmax = softmax,
     .merge = merge,
+    .convolve = convolve,
+    .delta_rule = delta_rule,
     .probe_reads = probe_reads,
     .probe_multiplies = probe_multiplies,
 };

@@ -2,9 +2,11 @@
 //
 // A job is some rows of one span against one key head: each page is read once for all those rows and all the query
 // heads that share the key head. Every segment gives a partial result, and these are merged in order. The segments of
-// a job may go to different threads, or not, with the same bits.
+// a job may go to different threads, or not, with the same bits. A window leaves out the pages that no row of a job
+// sees, and gives the other unseen tokens a weight of exactly zero.
 #include <algorithm>
 #include <atomic>
+#include <limits>
 #include <utility>
 
 #include "operations.h"
@@ -13,12 +15,14 @@ namespace forerun {
 namespace {
 
 constexpr int kJobQueries = 48;  // their scores for a segment fill the first-level cache
+constexpr float kUnseen = -std::numeric_limits<float>::infinity();
 
 struct Job {
     const Span* span;
     int head;
     int row, index, rows;  // the first row's place in the step and in its sequence, and how many
-    int segments;
+    int begin;             // the start of the first page that it sees
+    int first_segment, segments;
     size_t partials = 0;  // where in the shared scratch, if the job is split
     int unfinished = 1;
 };
@@ -28,26 +32,34 @@ struct Task {
     int first_segment, end_segment;
 };
 
+// A head's keys in the page that holds a token. Its values follow.
+uint8_t* cells(const Step& step, const Span& span, size_t head_offset, int index) {
+    return step.kv_pool.data() + span.pages[index / kPageTokens] * step.page_bytes + head_offset;
+}
+
 class Attention {
   public:
-    Attention(const Buffer& query, const Buffer& key, const Buffer& value, AttentionShape shape, Buffer& out,
-              size_t& page_bytes)
-        : query_(query), key_(key), value_(value), out_(out), shape_(shape), offset_(page_bytes) {
-        require(shape.head_size > 0 && key.width % shape.head_size == 0 && query.width % key.width == 0 &&
-                    value.width == key.width && out.width == query.width,
+    Attention(const Buffer& query, Layer layer, Scoring scoring, Buffer& out)
+        : query_(query),
+          out_(out),
+          layer_(layer),
+          scoring_(std::move(scoring)),
+          key_bytes_(layer.key_bytes()),
+          head_bytes_(layer.head_bytes()) {
+        require(query.width % (layer.heads * layer.head_size) == 0 && out.width == query.width,
                 "attention's heads do not fit");
-        heads_ = key.width / shape.head_size;
-        group_ = query.width / key.width;
+        for (const Floats* each : {&scoring_.slopes, &scoring_.sinks}) {
+            require(each->empty() || std::ssize(*each) == query.width / layer.head_size,
+                    "attention's heads do not fit");
+        }
+        require(scoring_.window >= 0, "a window cannot be negative");
+        group_ = query.width / (layer.heads * layer.head_size);
         job_rows_ = std::max(1, kJobQueries / group_);
-        padded_size_ = round_up(shape.head_size, 16);
+        padded_size_ = round_up(layer.head_size, 16);
         partial_size_ = kHeader + padded_size_;
-        key_bytes_ = shape.keys->page_bytes(shape.head_size);
-        head_bytes_ = key_bytes_ + shape.values->page_bytes(shape.head_size);
-        page_bytes += heads_ * head_bytes_;
     }
 
     void operator()(Step& step) {
-        step.pool.run(heads_, [&](int head, int) { store(step, head); });
         const bool split = plan(step);
         step.pool.run(static_cast<int>(tasks_.size()), [&](int index, int thread) {
             Job& job = jobs_[tasks_[index].job];
@@ -62,22 +74,12 @@ class Attention {
   private:
     static constexpr size_t kHeader = sizeof(Partial) / sizeof(float);
 
-    // A head's keys in the page that holds a token. Its values follow.
-    uint8_t* cells(const Step& step, const Span& span, int head, int index) const {
-        return step.kv_pool.data() + span.pages[index / kPageTokens] * step.page_bytes + offset_ + head * head_bytes_;
+    const uint8_t* keys_of(const Step& step, const Job& job, int index) const {
+        return cells(step, *job.span, layer_.offset + job.head * head_bytes_, index);
     }
 
-    void store(const Step& step, int head) const {
-        const int size = shape_.head_size;
-        int row = 0;
-        for (const Span& span : step.batch->spans) {
-            for (int index = span.start; index < span.start + span.rows; ++index, ++row) {
-                uint8_t* keys = cells(step, span, head, index);
-                shape_.keys->store_key(key_.row(row) + head * size, size, keys, index % kPageTokens);
-                shape_.values->store_value(value_.row(row) + head * size, size, keys + key_bytes_, index % kPageTokens);
-            }
-        }
-    }
+    // The first token that the one at `index` sees.
+    int horizon(int index) const { return scoring_.window ? std::max(index + 1 - scoring_.window, 0) : 0; }
 
     // Floats that a task needs for its queries, their scores and how much each may see.
     size_t working_size() const { return align_up(job_rows_ * group_ * (padded_size_ + kSegment + 1), 16); }
@@ -87,12 +89,14 @@ class Attention {
     bool plan(Step& step) {
         jobs_.clear();
         tasks_.clear();
-        for (int head = 0; head < heads_; ++head) {
+        for (int head = 0; head < layer_.heads; ++head) {
             int row = 0;
-            for (const Span& span : step.batch->spans) {
+            for (const Span& span : step.spans) {
                 for (int done = 0; done < span.rows; done += job_rows_) {
                     const int rows = std::min(job_rows_, span.rows - done), index = span.start + done;
-                    jobs_.push_back({&span, head, row + done, index, rows, divide_up(index + rows, kSegment)});
+                    const int begin = horizon(index) / kPageTokens * kPageTokens, first = begin / kSegment;
+                    jobs_.push_back({&span, head, row + done, index, rows, begin, first,
+                                     divide_up(index + rows, kSegment) - first});
                 }
                 row += span.rows;
             }
@@ -103,11 +107,11 @@ class Attention {
             if (split) {
                 job.partials = std::exchange(partials, partials + partials_size(job));
                 job.unfinished = job.segments;
-                for (int segment = 0; segment < job.segments; ++segment)
+                for (int segment = job.first_segment; segment < job.first_segment + job.segments; ++segment)
                     tasks_.push_back({index, segment, segment + 1});
             } else {
                 partials = std::max(partials, partials_size(job));
-                tasks_.push_back({index, 0, job.segments});
+                tasks_.push_back({index, job.first_segment, job.first_segment + job.segments});
             }
             ++index;
         }
@@ -120,22 +124,22 @@ class Attention {
     void attend(const Step& step, size_t task_index, float* scratch, float* partials) const {
         const Task& task = tasks_[task_index];
         const Job& job = jobs_[task.job];
-        const int size = shape_.head_size, count = job.rows * group_, length = job.index + job.rows;
+        const int size = layer_.head_size, count = job.rows * group_, length = job.index + job.rows;
         float *queries = scratch, *scores = queries + count * padded_size_;
         int* visible = reinterpret_cast<int*>(scores + count * kSegment);
         for (int q = 0; q < count; ++q) {
             const float* from = query_.row(job.row + q / group_) + (job.head * group_ + q % group_) * size;
             std::transform(from, from + size, queries + q * padded_size_,
-                           [scale = shape_.scale](float x) { return x * scale; });
+                           [scale = scoring_.scale](float x) { return x * scale; });
         }
         const Task& next = tasks_[std::min(task_index + 1, tasks_.size() - 1)];
         const uint8_t* next_task_keys =
-            cells(step, *jobs_[next.job].span, jobs_[next.job].head, next.first_segment * kSegment);
+            keys_of(step, jobs_[next.job], std::max(next.first_segment * kSegment, jobs_[next.job].begin));
 
         for (int segment = task.first_segment; segment < task.end_segment; ++segment) {
-            const int begin = segment * kSegment, end = std::min(begin + kSegment, length);
-            float* results = partials + partial_size_ * segment * count;
-            const auto keys = [&](int index) { return cells(step, *job.span, job.head, index); };
+            const int begin = std::max(segment * kSegment, job.begin), end = std::min((segment + 1) * kSegment, length);
+            float* results = partials + partial_size_ * (segment - job.first_segment) * count;
+            const auto keys = [&](int index) { return keys_of(step, job, index); };
             const auto first_to_see = [&](int index) { return std::max(0, index - job.index) * group_; };
             const auto visit_pages = [&](auto kernel, size_t part, float* vectors, size_t stride,
                                          const uint8_t* afterwards) {
@@ -152,41 +156,77 @@ class Attention {
                             .vector_stride = stride});
                 }
             };
-            for (int q = 0; q < count; ++q) visible[q] = std::min(job.index + q / group_ + 1 - begin, kSegment);
-            visit_pages(shape_.keys->score, 0, queries, padded_size_, keys(begin) + key_bytes_);
+            for (int q = 0; q < count; ++q) visible[q] = std::min(job.index + q / group_ + 1, end) - begin;
+            visit_pages(layer_.keys->score, 0, queries, padded_size_, keys(begin) + key_bytes_);
             std::fill_n(results, count * partial_size_, 0.f);
             for (int q = first_to_see(begin); q < count; ++q) {
                 *reinterpret_cast<Partial*>(results + q * partial_size_) =
-                    step.kernels.softmax(scores + q * kSegment, visible[q]);
+                    weigh(step, job.head * group_ + q % group_, job.index + q / group_, begin, scores + q * kSegment,
+                          visible[q]);
             }
-            visit_pages(shape_.values->mix, key_bytes_, results + kHeader, partial_size_,
+            visit_pages(layer_.values->mix, key_bytes_, results + kHeader, partial_size_,
                         segment + 1 < task.end_segment ? keys(end) : next_task_keys);
         }
     }
 
+    // Turns one query's scores for `count` tokens from `begin` into weights.
+    Partial weigh(const Step& step, int head, int index, int begin, float* scores, int count) const {
+        const int unseen = std::max(horizon(index) - begin, 0);
+        if (unseen >= count) {  // `merge` leaves this segment out
+            std::fill_n(scores, count, 0.f);
+            return {};
+        }
+        if (scoring_.cap) step.kernels.apply({Curve::kSoftCap, scoring_.cap}, scores, count, scores);
+        if (!scoring_.slopes.empty()) step.kernels.add_ramp(scores, count, scoring_.slopes[head], begin - index);
+        std::fill_n(scores, unseen, kUnseen);
+        return step.kernels.softmax(scores, count);
+    }
+
     void merge(const Step& step, const Job& job, const float* partials) const {
-        const int size = shape_.head_size, count = job.rows * group_;
+        const int size = layer_.head_size, count = job.rows * group_;
+        const size_t stride = count * partial_size_;
         for (int q = 0; q < count; ++q) {
-            float* out = out_.row(job.row + q / group_) + (job.head * group_ + q % group_) * size;
-            const int segments = (job.index + q / group_) / kSegment + 1;
-            step.kernels.merge(partials + q * partial_size_, count * partial_size_, segments, size, out);
+            const int index = job.index + q / group_, head = job.head * group_ + q % group_;
+            const int first = horizon(index) / kSegment;
+            step.kernels.merge(partials + (first - job.first_segment) * stride + q * partial_size_, stride,
+                               index / kSegment + 1 - first, size,
+                               scoring_.sinks.empty() ? kUnseen : scoring_.sinks[head],
+                               out_.row(job.row + q / group_) + head * size);
         }
     }
 
-    const Buffer &query_, &key_, &value_;
+    const Buffer& query_;
     Buffer& out_;
-    AttentionShape shape_;
-    size_t offset_, key_bytes_, head_bytes_, padded_size_, partial_size_;
-    int heads_, group_, job_rows_;
+    Layer layer_;
+    Scoring scoring_;
+    size_t key_bytes_, head_bytes_, padded_size_, partial_size_;
+    int group_, job_rows_;
     std::vector<Job> jobs_;
     std::vector<Task> tasks_;
 };
 
 }  // namespace
 
-Operation attention(const Buffer& query, const Buffer& key, const Buffer& value, AttentionShape shape, Buffer& out,
-                    size_t& page_bytes) {
-    return Attention(query, key, value, shape, out, page_bytes);
+Operation store_cells(const Buffer& key, const Buffer& value, Layer layer) {
+    require(key.width == layer.heads * layer.head_size && value.width == key.width, "attention's heads do not fit");
+    return [&key, &value, layer](Step& step) {
+        const int size = layer.head_size;
+        const size_t key_bytes = layer.key_bytes(), head_bytes = layer.head_bytes();
+        step.pool.run(layer.heads, [&](int head, int) {
+            for (int row = 0; const Span& span : step.spans) {
+                for (int index = span.start; index < span.start + span.rows; ++index, ++row) {
+                    uint8_t* keys = cells(step, span, layer.offset + head * head_bytes, index);
+                    layer.keys->store_key(key.row(row) + head * size, size, keys, index % kPageTokens);
+                    layer.values->store_value(value.row(row) + head * size, size, keys + key_bytes,
+                                              index % kPageTokens);
+                }
+            }
+        });
+    };
+}
+
+Operation attention(const Buffer& query, Layer layer, Scoring scoring, Buffer& out) {
+    return Attention(query, layer, std::move(scoring), out);
 }
 
 }  // namespace forerun

@@ -7,8 +7,8 @@ namespace forerun {
 
 void move_cells(Step& step, const Layer& layer, const Rotation& rotation, std::span<const int> pages, int source,
                 int target, std::span<const int> deltas) {
-    const int size = layer.shape.head_size;
-    const CacheKernels *keys = layer.shape.keys, *values = layer.shape.values;
+    const int size = layer.head_size;
+    const CacheKernels *keys = layer.keys, *values = layer.values;
     require(rotation.frequencies.size() <= static_cast<size_t>(size) / 2, "rope turns more than a head");
     require(0 <= target && target <= source && source + deltas.size() <= pages.size() * kPageTokens,
             "the cells to move are outside their pages");

@@ -16,6 +16,11 @@ using Floats = std::vector<float>;
 struct Norm {
     Floats weight;
     float epsilon;
+    bool centred = false;
+    Floats bias{};  // or empty
+
+    int size() const;  // which it checks
+    void apply(const Step& step, const float* x, float* out) const;
 };
 
 struct Projection {
@@ -23,22 +28,58 @@ struct Projection {
     Buffer* out;
     Floats bias;  // or empty
     const Buffer* residual = nullptr;
-    const Matrix* gate = nullptr;  // makes the result silu(gate x) * (matrix x)
+    const Matrix* gate = nullptr;  // makes the result function(gate x) * (matrix x)
+    Function function{};
 };
 
 // Several products of one input, which is first normalised if there is a norm.
 Operation matmul(const Buffer& x, std::optional<Norm> norm, std::vector<Projection> projections);
 
-struct AttentionShape {
-    int head_size;
-    float scale;
-    const CacheKernels* keys;
-    const CacheKernels* values;
+// One matrix for each expert.
+struct Experts {
+    std::vector<const Matrix*> matrices;
+    Floats bias;  // [experts][outputs], or empty
 };
 
-// The layer's cells start at `page_bytes` in each page, and `page_bytes` grows by their size.
-Operation attention(const Buffer& query, const Buffer& key, const Buffer& value, AttentionShape shape, Buffer& out,
-                    size_t& page_bytes);
+// Chooses the experts with the highest scores. Their weights are the softmax of those scores, times their `scales`.
+Operation route(const Buffer& scores, Floats scales, Buffer& out);
+// A run of `out` for each choice. `x` has a run for each too, or one for all. `gates` may be empty.
+Operation expert_product(const Buffer& x, const Buffer& routes, Experts experts, Experts gates, Function function,
+                         Buffer& out);
+Operation blend(const Buffer& x, const Buffer& routes, Buffer& out);
+
+// Where one layer's keys and values lie in each page.
+struct Layer {
+    const CacheKernels *keys, *values;
+    int heads, head_size;
+    size_t offset;
+
+    size_t key_bytes() const { return keys->page_bytes(head_size); }
+    size_t head_bytes() const { return key_bytes() + values->page_bytes(head_size); }
+};
+
+// How queries weigh the keys.
+struct Scoring {
+    float scale;
+    int window = 0;   // how many tokens a query sees, its own included; 0 for all
+    float cap = 0;    // scores become cap * tanh(score / cap)
+    Floats slopes{};  // ALiBi: for each query head, what a token of distance costs; or empty
+    Floats sinks{};   // for each query head; or empty
+};
+
+Operation store_cells(const Buffer& key, const Buffer& value, Layer layer);
+Operation attention(const Buffer& query, Layer layer, Scoring scoring, Buffer& out);
+
+// A recurrent layer's state starts at `state_bytes` in each slot, and `state_bytes` grows by its size.
+// `weights` is [taps][channels], with the last tap for the row itself.
+Operation convolution(const Buffer& x, Floats weights, Buffer& out, size_t& state_bytes);
+
+struct DeltaInputs {
+    const Buffer &query, &key, &value;  // value head h uses key head h % key heads
+    const Buffer &step, &strength;      // a number for each value head; its state decays by exp(rate * step)
+};
+
+Operation delta_rule(DeltaInputs inputs, Floats rates, int key_size, Buffer& out, size_t& state_bytes);
 
 struct Rotation {
     Floats frequencies;
@@ -50,24 +91,23 @@ struct Rotation {
     void turns(int position, float* out) const;
 };
 
-// Where one layer's keys and values lie in each page.
-struct Layer {
-    AttentionShape shape;
-    int heads;
-    size_t offset;
-};
-
 // Moves a cell for each of `deltas` from index `source` on down to `target`, and turns its keys by that many positions.
 void move_cells(Step& step, const Layer& layer, const Rotation& rotation, std::span<const int> pages, int source,
                 int target, std::span<const int> deltas);
 
-Operation embed(const Matrix& table, Buffer& out);
-Operation rms_norm(const Buffer& x, Norm norm, Buffer& out);
+// Where the batch gives a row in place of a token, the first table takes it as it is, and any other looks up token 0.
+Operation embed(const Matrix& table, float scale, bool first, Buffer& out);
+Operation embed_positions(const Matrix& table, Buffer& out);
+Operation normalize(const Buffer& x, Norm norm, Buffer& out);
 // The cosines and sines of the step's positions, which every layer's `rope` shares.
 Operation rope_turns(Rotation rotation, Buffer& out);
 Operation rope(const Buffer& x, const Buffer& turns, int head_size, bool interleaved, Buffer& out);
 Operation add(const Buffer& left, const Buffer& right, Buffer& out);
-Operation swiglu(const Buffer& gate, const Buffer& up, Buffer& out);
+Operation apply(const Buffer& x, Function function, Buffer& out);
+// function(gate) * up. A gate may be one value for the whole row.
+Operation gated(const Buffer& gate, const Buffer& up, Function function, Buffer& out);
+// From every run of `period` values, `size` of them from `first` on.
+Operation columns(const Buffer& x, int first, int size, int period, Buffer& out);
 // Moves the rows that want logits to the top of each buffer. Later operations run on those alone.
 Operation select_outputs(std::vector<Buffer*> buffers);
 

@@ -25,54 +25,107 @@ std::pair<double, double> cosine_and_sine(double angle) {
     return {-cosine, -sine};
 }
 
-Operation elementwise(decltype(&KernelSet::add) kernel, const Buffer& left, const Buffer& right, Buffer& out) {
-    require(left.width == out.width && right.width == out.width, "operands differ in width");
-    return [kernel, &left, &right, &out](Step& step) {
-        step.each_row(step.rows, out.width, [&](int row, int) {
-            (step.kernels.*kernel)(left.row(row), right.row(row), out.width, out.row(row));
-        });
-    };
+void read_row(const Step& step, const Matrix& table, int index, int thread, float* out) {
+    const uint8_t* panel = table.panels(index / kPanel, 1, step.scratch(thread));
+    table.kernels().read_column(panel, index % kPanel, table.blocks(), out);
 }
 
 }  // namespace
 
 Operation add(const Buffer& left, const Buffer& right, Buffer& out) {
-    return elementwise(&KernelSet::add, left, right, out);
+    require(left.width == out.width && right.width == out.width, "operands differ in width");
+    return [&left, &right, &out](Step& step) {
+        step.each_row(step.rows, out.width,
+                      [&](int row, int) { step.kernels.add(left.row(row), right.row(row), out.width, out.row(row)); });
+    };
 }
 
-Operation swiglu(const Buffer& gate, const Buffer& up, Buffer& out) {
-    return elementwise(&KernelSet::swiglu, gate, up, out);
+Operation apply(const Buffer& x, Function function, Buffer& out) {
+    require(x.width == out.width, "operands differ in width");
+    return [&x, function, &out](Step& step) {
+        step.each_row(step.rows, out.width,
+                      [&](int row, int) { step.kernels.apply(function, x.row(row), out.width, out.row(row)); });
+    };
 }
 
-Operation embed(const Matrix& table, Buffer& out) {
+Operation gated(const Buffer& gate, const Buffer& up, Function function, Buffer& out) {
+    require((gate.width == out.width || gate.width == 1) && up.width == out.width, "operands differ in width");
+    return [&gate, &up, function, &out](Step& step) {
+        step.each_row(step.rows, out.width, [&](int row, int) {
+            const float* gates = gate.row(row);
+            if (gate.width == 1) gates = std::fill_n(out.row(row), out.width, *gates) - out.width;
+            step.kernels.gate(function, gates, up.row(row), out.width, out.row(row));
+        });
+    };
+}
+
+Operation columns(const Buffer& x, int first, int size, int period, Buffer& out) {
+    require(size > 0 && period >= size && first >= 0 && first <= period - size && x.width % period == 0 &&
+                out.width == x.width / period * size,
+            "the columns do not fit");
+    return [&x, first, size, period, &out](Step& step) {
+        step.each_row(step.rows, out.width, [&](int row, int) {
+            float* to = out.row(row);
+            for (int from = first; from < x.width; from += period) to = std::copy_n(x.row(row) + from, size, to);
+        });
+    };
+}
+
+Operation embed(const Matrix& table, float scale, bool first, Buffer& out) {
     require(table.inputs() == out.width, "the embedding table has another width");
-    return [&table, &out](Step& step) {
+    return [&table, scale, first, &out](Step& step) {
         const std::vector<int>& tokens = step.batch->tokens;
         std::span<const float> given = step.batch->embeddings;
         for (int row = 0; row < step.rows; ++row) {
             require(tokens[row] < table.outputs(), "a token is outside the vocabulary");
-            if (tokens[row] >= 0) continue;
+            if (tokens[row] >= 0 || !first) continue;
             require(given.size() >= static_cast<size_t>(out.width), "too few embedding rows");
             std::copy_n(given.begin(), out.width, out.row(row));
             given = given.subspan(out.width);
         }
         step.reserve_thread_scratch(table.scratch_bytes(1));
         step.each_row(step.rows, out.width, [&](int row, int thread) {
-            if (tokens[row] < 0) return;
-            const uint8_t* panel = table.panels(tokens[row] / kPanel, 1, step.scratch(thread));
-            table.kernels().read_column(panel, tokens[row] % kPanel, table.blocks(), out.row(row));
+            if (tokens[row] < 0 && first) return;
+            read_row(step, table, std::max(tokens[row], 0), thread, out.row(row));
+            step.kernels.apply({Curve::kScale, scale}, out.row(row), out.width, out.row(row));
         });
     };
 }
 
-Operation rms_norm(const Buffer& x, Norm norm, Buffer& out) {
-    require(x.width == out.width && !norm.weight.empty() && x.width % norm.weight.size() == 0, "a norm does not fit");
-    return [&x, norm = std::move(norm), &out](Step& step) {
-        const int size = static_cast<int>(norm.weight.size());
+Operation embed_positions(const Matrix& table, Buffer& out) {
+    require(table.inputs() == out.width, "the table of positions has another width");
+    return [&table, &out](Step& step) {
+        step.reserve_thread_scratch(table.scratch_bytes(1));
+        for (int row = 0; const Span& span : step.spans) {
+            const int first = span.start - span.lag;
+            require(first + span.rows <= table.outputs(), "a position is past the model's last");
+            step.each_row(span.rows, out.width,
+                          [&](int i, int thread) { read_row(step, table, first + i, thread, out.row(row + i)); });
+            row += span.rows;
+        }
+    };
+}
+
+int Norm::size() const {
+    require(!weight.empty() && weight.size() <= kLargestSize && (bias.empty() || bias.size() == weight.size()),
+            "a norm does not fit");
+    return static_cast<int>(weight.size());
+}
+
+void Norm::apply(const Step& step, const float* x, float* out) const {
+    const int count = static_cast<int>(weight.size());
+    if (centred) step.kernels.centre(std::exchange(x, out), count, out);
+    step.kernels.rms_norm(x, weight.data(), count, epsilon, out);
+    if (!bias.empty()) step.kernels.add(out, bias.data(), count, out);
+}
+
+Operation normalize(const Buffer& x, Norm norm, Buffer& out) {
+    const int size = norm.size();
+    require(x.width == out.width && x.width % size == 0, "a norm does not fit");
+    return [&x, norm = std::move(norm), size, &out](Step& step) {
         step.each_row(step.rows, x.width, [&](int row, int) {
-            for (int first = 0; first < x.width; first += size) {
-                step.kernels.rms_norm(x.row(row) + first, norm.weight.data(), size, norm.epsilon, out.row(row) + first);
-            }
+            for (int first = 0; first < x.width; first += size)
+                norm.apply(step, x.row(row) + first, out.row(row) + first);
         });
     };
 }
@@ -93,7 +146,7 @@ Operation rope_turns(Rotation rotation, Buffer& out) {
     require(static_cast<size_t>(out.width) == 4 * rotation.frequencies.size(), "rope's turns do not fit");
     return [rotation = std::move(rotation), &out](Step& step) {
         int row = 0;
-        for (const Span& span : step.batch->spans) {
+        for (const Span& span : step.spans) {
             for (int i = 0; i < span.rows; ++i) rotation.turns(span.start + i - span.lag, out.row(row++));
         }
     };
@@ -111,14 +164,23 @@ Operation rope(const Buffer& x, const Buffer& turns, int head_size, bool interle
 }
 
 Operation select_outputs(std::vector<Buffer*> buffers) {
-    return [buffers = std::move(buffers)](Step& step) {
+    return [buffers = std::move(buffers), spans = std::vector<Span>()](Step& step) mutable {
+        spans.clear();
         step.rows = 0;
+        const Span* span = step.spans.data();
+        int span_row = 0, run_end = -1;
         for (const int row : step.batch->outputs) {  // ascending, so no row is overwritten before it has moved
             for (Buffer* buffer : buffers) {
-                if (row != step.rows) std::copy_n(buffer->row(row), buffer->width, buffer->row(step.rows));
+                if (buffer->row(row) == buffer->row(step.rows)) continue;
+                std::copy_n(buffer->row(row), buffer->width, buffer->row(step.rows));
             }
+            for (; row >= span_row + span->rows; run_end = -1) span_row += span++->rows;
+            if (row != run_end) spans.push_back({span->start + row - span_row, 0, span->pages, span->lag});
+            ++spans.back().rows;
             ++step.rows;
+            run_end = row + 1;
         }
+        step.spans = spans;
     };
 }
 

@@ -1,14 +1,18 @@
 """The CPU's executor and kernels. A size that does not fit raises ValueError."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 from numpy.typing import NDArray
 
 _Floats = NDArray[np.float32]
 _Bytes = NDArray[np.uint8]
+_Function = tuple[str, float]  # name, parameter
+_Norm = tuple[_Floats, float, bool, _Floats | None]  # weight, epsilon, centred, bias
+_Experts = tuple[Sequence[int], _Floats | None]  # a matrix for each, and their biases
 
 PAGE_TOKENS: int
+LOGGED_ROWS: int
 
 def kernel_sets() -> list[str]:
     """The sets that this CPU can run, slowest first."""
@@ -28,50 +32,73 @@ class Executor:
         """Copies `data` into the kernels' layout."""
     def mapped_matrix(self, type: int, outputs: int, inputs: int, data: _Bytes, /) -> int:
         """Keeps `data`, and packs a few panels of it at each use."""
-    def embed(self, table: int, out: int, /) -> None: ...
-    def rms_norm(self, x: int, weight: _Floats, epsilon: float, out: int, /) -> None: ...
+    def constant(self, values: _Floats, /) -> int:
+        """A buffer with these values in every row."""
+    def embed(self, table: int, scale: float, first: bool, out: int, /) -> None: ...
+    def embed_positions(self, table: int, out: int, /) -> None: ...
+    def norm(self, x: int, norm: _Norm, out: int, /) -> None: ...
     def matmul(
         self,
         name: str,
         x: int,
-        norm: tuple[_Floats, float] | None,
-        projections: Sequence[tuple[int, int, _Floats | None, int | None, int | None]],
+        norm: _Norm | None,
+        projections: Sequence[tuple[int, int, _Floats | None, int | None, int | None, _Function]],
         /,
     ) -> None:
-        """A norm is (weight, epsilon), and a projection is (matrix, out, bias, residual, gate matrix)."""
+        """A projection is (matrix, out, bias, residual, gate matrix, function)."""
     def rope_turns(self, frequencies: _Floats, scale: float, interleaved: bool, out: int, /) -> None:
         """`out` is 4 × len(frequencies) wide."""
     def rope(self, x: int, turns: int, head_size: int, interleaved: bool, out: int, /) -> None: ...
+    def store(self, key: int, value: int, head_size: int, key_type: str, value_type: str, /) -> int:
+        """Stores keys and values in a new layer of the pages, and returns its number."""
     def attention(
         self,
         query: int,
-        key: int,
-        value: int,
-        head_size: int,
+        layer: int,
         scale: float,
-        key_type: str,
-        value_type: str,
+        window: int,
+        cap: float,
+        slopes: _Floats | None,
+        sinks: _Floats | None,
         out: int,
         /,
     ) -> None: ...
+    def route(self, scores: int, scales: _Floats, out: int, /) -> None: ...
+    def expert_product(
+        self, name: str, x: int, routes: int, experts: _Experts, gates: _Experts, function: _Function, out: int, /
+    ) -> None: ...
+    def blend(self, x: int, routes: int, out: int, /) -> None: ...
+    def convolution(self, x: int, weights: _Floats, out: int, /) -> None: ...
+    def delta_rule(
+        self, query: int, key: int, value: int, step: int, strength: int, rates: _Floats, key_size: int, out: int, /
+    ) -> None: ...
     def add(self, left: int, right: int, out: int, /) -> None: ...
-    def swiglu(self, gate: int, up: int, out: int, /) -> None: ...
+    def apply(self, x: int, function: _Function, out: int, /) -> None: ...
+    def gated(self, gate: int, up: int, function: _Function, out: int, /) -> None: ...
+    def columns(self, x: int, first: int, size: int, period: int, out: int, /) -> None: ...
+    def observe(self, buffers: Sequence[int], observer: Callable[..., None], /) -> None:
+        """At this point of each step, calls `observer` with a copy of each buffer's rows."""
     def select_outputs(self, buffers: Sequence[int], vocab_size: int, /) -> int:
         """Later operations see only the output rows of these buffers. Returns the buffer for the logits."""
     @property
     def page_bytes(self) -> int: ...
-    def allocate_pages(self, count: int, /) -> None: ...
+    @property
+    def state_bytes(self) -> int: ...
+    def allocate(self, pages: int, slots: int, /) -> None: ...
     def run(
         self,
         tokens: Sequence[int],
         embeddings: _Floats,
-        spans: Sequence[tuple[int, int, Sequence[int], int]],
+        spans: Sequence[tuple[int, int, Sequence[int], int, int, int]],
         outputs: Sequence[int],
         logits: _Floats,
         /,
     ) -> None:
-        """A span is (start, rows, pages, lag). A negative token takes the next row of `embeddings`."""
+        """A span is (start, rows, pages, lag, slot, replay). A negative token takes the next row of `embeddings`."""
     def copy_page(self, source: int, target: int, /) -> None: ...
+    def copy_state(self, source: int, target: int, /) -> None: ...
+    def state(self, slot: int, /) -> _Bytes:
+        """A writable view of a slot."""
     def use_threads(self, count: int, /) -> None:
         """Later steps use this many of the threads, and the others sleep."""
     def page(self, index: int, /) -> _Bytes:

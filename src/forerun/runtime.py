@@ -29,6 +29,7 @@ from forerun.errors import ContextOverflowError, InputError, ModelError
 from forerun.formats.gguf import GGUFFile
 from forerun.graph.backend import PAGE_TOKENS, BackendOptions
 from forerun.graph.batch import Limits
+from forerun.graph.state import LOGGED_ROWS
 from forerun.models.adjustments import Adjustments
 from forerun.sampling import Sampler, SamplingOptions
 from forerun.text import ChatTemplate, Tokenizer
@@ -56,12 +57,15 @@ class Runtime:
 
             SandboxedTemplate(self._chat_template)  # a mistake in it shows before the model loads
         self.file = GGUFFile(hub.resolve(model))
-        architecture = models.load(self.file, adjustments)
+        architecture = models.load(self.file, adjustments, options.n_ctx)
         self.program = architecture.program()
         self.tokenizer = Tokenizer(self.file)
         if len(self.tokenizer) != self.program.vocab_size:
             sizes = f"the vocabulary has {len(self.tokenizer)} tokens, but the weights have {self.program.vocab_size}"
             raise ModelError(f"{self.file.path}: {sizes}")
+        positions = self.program.most_positions or sys.maxsize
+        if options.n_ctx > positions:
+            raise InputError(f"the model has learned {positions} positions, too few for a context of {options.n_ctx}")
         if options.n_ctx > architecture.context_length:
             _log.warning("the model was trained on a context of %d, not %d", architecture.context_length, options.n_ctx)
 
@@ -76,9 +80,10 @@ class Runtime:
             raise InputError(
                 f"a context of {options.n_ctx} tokens does not fit in the KV cache's cap, which holds {pool}"
             )
-        self.n_ctx = options.n_ctx or min(architecture.context_length, pool)
+        self.n_ctx = options.n_ctx or min(architecture.context_length, positions, pool)
         self.limits = Limits(self.program.vocab_size, self.program.embedding_width, self.n_ctx)
-        self.engine = Engine(Runner(self.backend, self.limits, options.step_rows), drafts, drafting.longest)
+        longest = min(drafting.longest, LOGGED_ROWS) if self.program.recurrent else drafting.longest
+        self.engine = Engine(Runner(self.backend, self.limits, options.step_rows), drafts, longest)
 
     @cached_property
     def template(self) -> ChatTemplate:
@@ -116,7 +121,10 @@ class Runtime:
             prompts.append(start if empty else self.encode(negative))  # type: ignore[arg-type]
         elif negative is not None:
             _log.warning("the negative prompt has no effect at a guidance scale of 1")
-        lanes = [Lane(one, options.window(self.n_ctx, len(one), self.tokenizer.add_bos)) for one in prompts]
+        windows = [options.window(self.program, self.n_ctx, len(one), self.tokenizer.add_bos) for one in prompts]
+        lanes = [
+            Lane(one, window, self.tokenizer.end_of_generation) for one, window in zip(prompts, windows, strict=True)
+        ]
         if self.room(lanes) <= 0:
             longest = max(map(len, prompts))
             raise ContextOverflowError(

@@ -11,6 +11,7 @@ from tests.edited_models import edited
 
 TYPES = [Type(number) for number in _native.weight_types()]
 WITHOUT_KERNELS = sorted(set(gguf.quants._type_traits) - set(TYPES))
+IDENTITY = ("identity", 0)
 by_name = {"ids": lambda kind: kind.name}
 
 
@@ -31,11 +32,13 @@ def multiply(kernel_set, kind, weights, x, *, threads=1, mapped=False):
     executor = _native.Executor(kernel_set, threads, rows, 0)
     matrix = (executor.mapped_matrix if mapped else executor.packed_matrix)(kind, outputs, inputs, weights)
     buffer = executor.buffer(inputs)
-    executor.embed(matrix, buffer)
-    executor.matmul("product", buffer, None, [(matrix, executor.select_outputs([buffer], outputs), None, None, None)])
-    executor.allocate_pages(1)
+    executor.embed(matrix, 1, True, buffer)
+    executor.matmul(
+        "product", buffer, None, [(matrix, executor.select_outputs([buffer], outputs), None, None, None, IDENTITY)]
+    )
+    executor.allocate(1, 1)
     y = np.empty((rows, outputs), np.float32)
-    executor.run([-1] * rows, x, [(0, rows, [0] * rows, 0)], list(range(rows)), y)
+    executor.run([-1] * rows, x, [(0, rows, [0] * rows, 0, 0, 0)], list(range(rows)), y)
     return y
 
 
@@ -100,19 +103,21 @@ def test_sizes_are_checked_at_the_boundary():
         with pytest.raises(ValueError, match=r"matrix|type"):
             executor.packed_matrix(*arguments)
     matrix, x = executor.packed_matrix(0, 8, 16, data), executor.buffer(16)
-    executor.embed(matrix, x)
-    executor.matmul("product", x, None, [(matrix, executor.select_outputs([x], 8), None, None, None)])
-    executor.allocate_pages(2)
+    executor.embed(matrix, 1, True, x)
+    executor.matmul("product", x, None, [(matrix, executor.select_outputs([x], 8), None, None, None, IDENTITY)])
+    executor.allocate(2, 1)
     for cause, (tokens, spans, outputs) in {
-        "outside the vocabulary": ([8], [(0, 1, [0], 0)], [0]),
-        "too few embedding rows": ([-1], [(0, 1, [0], 0)], [0]),
-        "outside the pool": ([1], [(0, 1, [2], 0)], [0]),
-        "too few pages": ([1], [(64, 1, [0], 0)], [0]),
-        "positions": ([1], [(0, 1, [0], 1)], [0]),
-        "do not add up": ([1, 1], [(0, 1, [0], 0)], [0]),
-        "output rows": ([1], [(0, 1, [0], 0)], [1]),
-        "too many": ([1] * 5, [(0, 5, [0], 0)], [0]),
-        "wrong size": ([1, 1], [(0, 2, [0], 0)], [0, 1]),
+        "outside the vocabulary": ([8], [(0, 1, [0], 0, 0, 0)], [0]),
+        "too few embedding rows": ([-1], [(0, 1, [0], 0, 0, 0)], [0]),
+        "outside the pool": ([1], [(0, 1, [2], 0, 0, 0)], [0]),
+        "too few pages": ([1], [(64, 1, [0], 0, 0, 0)], [0]),
+        "positions": ([1], [(0, 1, [0], 1, 0, 0)], [0]),
+        "state is outside": ([1], [(0, 1, [0], 0, 1, 0)], [0]),
+        "replays too many": ([1], [(20, 1, [0], 0, 0, 17)], [0]),
+        "do not add up": ([1, 1], [(0, 1, [0], 0, 0, 0)], [0]),
+        "output rows": ([1], [(0, 1, [0], 0, 0, 0)], [1]),
+        "too many": ([1] * 5, [(0, 5, [0], 0, 0, 0)], [0]),
+        "wrong size": ([1, 1], [(0, 2, [0], 0, 0, 0)], [0, 1]),
     }.items():
         with pytest.raises(ValueError, match=cause):
             executor.run(tokens, floats[:0], spans, outputs, floats)
@@ -121,8 +126,8 @@ def test_sizes_are_checked_at_the_boundary():
 def test_cells_move_only_within_their_pages():
     executor = _native.Executor("portable", 1, 4, 0)
     x, turns = executor.buffer(16), np.ones(8, np.float32)
-    executor.attention(x, x, x, 16, 1.0, "f16", "f16", executor.buffer(16))
-    executor.allocate_pages(2)
+    executor.store(x, x, 16, "f16", "f16")
+    executor.allocate(2, 1)
     executor.move_cells(0, turns, False, [0, 1], 64, 0, [-64] * 64)
     for layer, frequencies, pages, source, target, count in [
         (1, turns, [0], 1, 0, 1),

@@ -70,10 +70,12 @@ def test_llama3_divisors_give_transformers_frequencies(empty):
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"architectures": ["NewForCausalLM"]}, "'NewForCausalLM'; forerun converts LlamaForCausalLM, "),
+        ({"architectures": ["NewForCausalLM"]}, "'NewForCausalLM'; forerun converts BaiChuanForCausalLM, "),
         ({"architectures": None}, "'architectures'"),
         ({"rope_scaling": {"type": "dynamic", "factor": 2}}, "rope type 'dynamic'"),
-        ({"rope_scaling": YARN | {"truncate": False}}, "truncate"),
+        ({"rope_scaling": {"type": "longrope", "long_factor": [1]}}, "long_factor must be a list of 8"),
+        ({"layer_types": ["sliding_attention"]}, "layer_types must be a list of 2"),
+        ({"num_experts": 4, "num_experts_per_tok": 2}, "lacks tensor model.layers.0.mlp.gate.weight"),
         ({"rope_scaling": {"type": "linear"}}, "lacks factor"),
         ({"rope_parameters": {"full_attention": YARN}}, "for all layers"),
         ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
@@ -86,9 +88,9 @@ def test_llama3_divisors_give_transformers_frequencies(empty):
         ({"num_attention_heads": 0}, "num_attention_heads must be a positive number"),
         ({"num_key_value_heads": 3}, "must divide"),
         ({"num_hidden_layers": 1.5}, "whole number"),
-        ({"num_hidden_layers": 10**9}, "lacks tensor model.layers.2."),
+        ({"num_hidden_layers": 10**7}, "lacks tensor model.layers.2."),
         ({"vocab_size": 10**9}, "model.embed_tokens.weight has shape"),
-        ({"head_dim": 10**9, "rope_scaling": {"type": "llama3", "factor": 8}}, "q_proj.weight has shape"),
+        ({"head_dim": 10**6, "rope_scaling": {"type": "llama3", "factor": 8}}, "q_proj.weight has shape"),
     ],
 )
 def test_a_config_that_would_be_misread_is_refused_by_name(llama, changes, message):

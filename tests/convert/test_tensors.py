@@ -8,12 +8,12 @@ import torch
 
 from forerun.convert import convert, writing
 from forerun.errors import InputError, ModelError
-from tests.checkpoints import FAMILIES, make_checkpoint
+from tests.checkpoints import make_checkpoint
 
 UP = "model.layers.1.mlp.up_proj.weight"
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", ["llama", "qwen2", "qwen3"])
 def test_every_weight_arrives_under_the_name_that_gguf_gives_it(empty, family):
     model = make_checkpoint(empty.path, family, attention_bias=True, mlp_bias=True)
     file = empty.convert()
@@ -104,7 +104,7 @@ def test_a_wrong_tensor_is_named(llama, changes, message):
 
 def test_qwen3_needs_its_head_norms(llama):
     llama.edit("config.json", architectures=["Qwen3ForCausalLM"])
-    assert "lacks tensor model.layers.0.self_attn.q_norm.weight" in llama.refusal()
+    assert "lacks tensor model.layers.0.self_attn.k_norm.weight" in llama.refusal()
 
 
 def test_saved_rope_frequencies_are_left_out(llama):

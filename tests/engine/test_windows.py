@@ -12,7 +12,6 @@ from forerun.engine.windows import SelfExtend
 from forerun.formats.gguf import GGUFFile
 from forerun.graph.backend import BackendOptions
 from forerun.graph.batch import Batch, Limits
-from tests.checkpoints import FAMILIES
 from tests.engine.test_drafting import Oracle
 
 PROMPT = np.random.default_rng(1).integers(3, 320, size=90).tolist()
@@ -86,7 +85,7 @@ def evaluate(runner, sequence, tokens):
 
 
 @pytest.mark.parametrize(("cache", "tolerance"), [("f32", 1e-4), ("f16", 5e-3), ("q8_0", 5e-2)])
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", ["llama", "qwen3", "gptneox", "bloom"])
 def test_a_shift_of_one_layer_equals_evaluating_what_is_left(tiny, family, cache, tolerance):
     """In the first layer a key depends on its token and position alone, so nothing of the dropped text remains."""
     for kind in CpuBackend, ReferenceBackend:

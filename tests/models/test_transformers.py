@@ -60,7 +60,7 @@ def test_logits_match(tmp_path, case, run):
     assert error(tmp_path, make_checkpoint(tmp_path, family, **config), run) < TOLERANCE
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", ["llama", "qwen2", "qwen3"])
 def test_a_rope_base_that_is_one_percent_off_fails(tmp_path, family):
     model = make_checkpoint(tmp_path, family)
     config = json.loads((tmp_path / "config.json").read_text())

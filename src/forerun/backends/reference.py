@@ -1,7 +1,8 @@
 """The slow, clear twin of every op, in NumPy. It quantises no activations and makes no promise about bits."""
 
+import math
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -14,18 +15,41 @@ from forerun.graph.ops import Floats, Op
 from forerun.graph.program import Program
 
 
+def _sigmoid(x: np.ndarray) -> np.ndarray:
+    return np.asarray(0.5 + 0.5 * np.tanh(x / 2))
+
+
+FUNCTIONS: dict[str, Callable[[np.ndarray, float], np.ndarray]] = {
+    "identity": lambda x, _: x,
+    "silu": lambda x, _: x * _sigmoid(x),
+    "gelu": lambda x, _: x / 2 * (1 + np.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x**3))),
+    "exact_gelu": lambda x, _: x / 2 * (1 + np.vectorize(math.erf)(x / math.sqrt(2))),
+    "sigmoid": lambda x, _: _sigmoid(x),
+    "softplus": lambda x, _: np.logaddexp(x, 0),
+    "clamped_silu": lambda x, limit: np.minimum(x, limit) * _sigmoid(1.702 * np.minimum(x, limit)),
+    "soft_cap": lambda x, cap: cap * np.tanh(x / cap),
+    "clamp": lambda x, limit: np.clip(x, -limit, limit),
+    "scale": lambda x, factor: x * factor,
+}
+
+
 class ReferenceBackend:
-    """Keeps keys and values as float32, whatever the options say."""
+    """Keeps cells as float32, whatever the options say.
+
+    It has no recurrent states: such a layer stores its inputs in the cells, and goes through them all at every step.
+    """
 
     arithmetic = "reference"
+    slot_count = 0
 
     def __init__(self, program: Program, options: BackendOptions) -> None:
         self._program = program
         self.page_count = 16 * pages_for(options.n_ctx)
-        self._columns: dict[Op, slice] = {}  # of a cell, which holds each layer's keys and then its values
+        self._columns: dict[Op, slice] = {}  # of a cell, which holds the inputs of each op that looks back
         width = 0
-        for op, state in program.states.items():
-            self._columns[op] = slice(width, width := width + 2 * state.heads * state.head_size)
+        for op in program.ops:
+            if isinstance(op, ops.Cells | ops.Convolution | ops.DeltaRule):
+                self._columns[op] = slice(width, width := width + sum(value.width for value in op.inputs))
         self._pages: dict[int, Floats] = defaultdict(lambda: np.zeros((PAGE_TOKENS, width), np.float32))
 
     def run(self, batch: Batch) -> Floats:
@@ -37,59 +61,131 @@ class ReferenceBackend:
     def page(self, index: int) -> NDArray[np.uint8]:
         return self._pages[index].reshape(-1).view(np.uint8)
 
+    def copy_state(self, source: int, target: int) -> None:
+        raise IndexError("there are no slots")
+
+    def state(self, slot: int) -> NDArray[np.uint8]:
+        raise IndexError("there are no slots")
+
     def move_cells(self, pages: Sequence[int], source: int, target: int, deltas: Sequence[int]) -> None:
         for index, delta in enumerate(deltas):
             cell = self._cell(pages, target + index)
             cell[:] = self._cell(pages, source + index)
-            for op, state in self._program.states.items():
-                if state.rotation:
-                    keys = cell[self._columns[op]].reshape(2, state.heads, state.head_size)[:1]
-                    keys[:] = _rope(keys, np.array([delta]), replace(state.rotation, scale=1.0))
+            for op in self._program.cells:
+                if op.rotation:
+                    keys = cell[self._columns[op]].reshape(2, -1, op.head_size)[:1]
+                    keys[:] = _rope(keys, np.array([delta]), replace(op.rotation, scale=1.0))
 
     def _cell(self, pages: Sequence[int], index: int) -> Floats:
         cell: Floats = self._pages[pages[index // PAGE_TOKENS]][index % PAGE_TOKENS]
         return cell
 
     def _run_span(self, span: Span) -> Floats:
-        positions = np.arange(span.start, span.end) - span.sequence.lag
-        values: dict[Op, Floats] = {}
+        values: dict[Op, np.ndarray] = {}
         for op in self._program.ops:
-            match op:
-                case ops.Embed(table):
-                    y = table.to_float()[list(span.tokens)] if span.embeddings is None else span.embeddings
-                case ops.RMSNorm(x, weight, epsilon):
-                    runs = values[x].reshape(-1, len(weight))
-                    y = runs / np.sqrt(np.mean(runs**2, axis=1, keepdims=True) + epsilon) * weight
-                case ops.MatMul(x, matrix, bias):
-                    y = values[x] @ matrix.to_float().T + (0 if bias is None else bias)
-                case ops.Rope(x, head_size, rotation):
-                    y = _rope(values[x].reshape(len(positions), -1, head_size), positions, rotation)
-                case ops.Attention(query, key, value):
-                    y = self._attend(op, span.sequence.pages, span.start, values[query], values[key], values[value])
-                case ops.SwiGLU(gate, up):
-                    y = values[gate] / (1 + np.exp(-values[gate])) * values[up]
-                case ops.Add(left, right):
-                    y = values[left] + values[right]
-                case _:
-                    raise NotImplementedError(type(op).__name__)
-            values[op] = y.reshape(len(positions), op.width).astype(np.float32)
+            inputs = [values[value] for value in op.inputs]
+            if op in self._columns:
+                inputs = self._remember(op, span, inputs)
+            if isinstance(op, ops.Cells):
+                values[op] = np.stack(inputs).reshape(2, span.end, -1, op.head_size)
+            else:
+                values[op] = _evaluate(op, span, *inputs).reshape(len(span.tokens), op.width).astype(np.float32)
         return values[self._program.ops[-1]][list(span.outputs)]
 
-    def _attend(
-        self, op: ops.Attention, pages: list[int], start: int, query: Floats, key: Floats, value: Floats
-    ) -> Floats:
-        rows, end = len(query), start + len(query)
-        cells = [self._cell(pages, index)[self._columns[op]].reshape(2, -1) for index in range(end)]
-        for cell, pair in zip(cells[start:], np.stack([key, value], axis=1), strict=True):
-            cell[:] = pair
-        heads = self._program.states[op].heads
-        keys, values = np.stack(cells, axis=1).reshape(2, end, heads, op.head_size)
-        # r: row, t: token, h: key head, g: query head within its group, d: dimension
-        scores = np.einsum("rhgd,thd->hgrt", query.reshape(rows, heads, -1, op.head_size), keys) * op.scale
-        scores[..., np.arange(end) > np.arange(start, end)[:, None]] = -np.inf
-        weights = np.exp(scores - scores.max(axis=-1, keepdims=True))
-        mixed: Floats = np.einsum("hgrt,thd->rhgd", weights / weights.sum(axis=-1, keepdims=True), values)
-        return mixed
+    def _remember(self, op: Op, span: Span, inputs: list[np.ndarray]) -> list[np.ndarray]:
+        """Stores the span's inputs, and returns those of the whole sequence."""
+        cells = [self._cell(span.sequence.pages, index)[self._columns[op]] for index in range(span.end)]
+        for cell, row in zip(cells[span.start :], np.hstack(inputs), strict=True):
+            cell[:] = row
+        return np.hsplit(np.stack(cells), np.cumsum([value.width for value in op.inputs])[:-1])
+
+
+def _evaluate(op: Op, span: Span, *inputs: np.ndarray) -> np.ndarray:
+    rows, positions = len(span.tokens), np.arange(span.start, span.end) - span.sequence.lag
+    x, y = (*inputs, np.empty(0), np.empty(0))[:2]
+    result: np.ndarray
+    match op:
+        case ops.Embed(table, scale, first):
+            given = span.embeddings if first else None
+            result = table.to_float()[np.maximum(span.tokens, 0)] * scale if given is None else given
+        case ops.EmbedPositions(table):
+            result = table.to_float()[positions]
+        case ops.Constant(constant):
+            result = np.tile(constant, rows)
+        case ops.Columns(_, start, size, period):
+            result = x.reshape(-1, period)[:, start : start + size]
+        case ops.Norm(_, weight, epsilon, centred, bias):
+            runs = x.reshape(-1, len(weight))
+            runs = runs - centred * runs.mean(axis=1, keepdims=True)
+            result = _plus(runs / np.sqrt(np.mean(runs**2, axis=1, keepdims=True) + epsilon) * weight, bias)
+        case ops.MatMul(_, matrix, bias):
+            result = _plus(x @ matrix.to_float().T, bias)
+        case ops.Rope(_, head_size, rotation):
+            result = _rope(x.reshape(rows, -1, head_size), positions, rotation)
+        case ops.Attention():
+            result = _attend(op, x, *y)
+        case ops.Convolution(_, weights):
+            padded = np.pad(x, ((len(weights) - 1, 0), (0, 0)))
+            sums = np.sum([padded[tap : tap + len(x)] * weight for tap, weight in enumerate(weights)], axis=0)
+            result = FUNCTIONS["silu"](sums[span.start :], 0)
+        case ops.DeltaRule():
+            result = _delta_rule(op, *inputs)[span.start :]
+        case ops.Route(_, count, scales):
+            chosen = np.argsort(-x, axis=1, kind="stable")[:, :count]
+            result = np.hstack([chosen, _softmax(np.take_along_axis(x, chosen, axis=1)) * scales[chosen]])
+        case ops.ExpertMatMul(_, route, stack, part, bias):
+            chosen = y[:, : route.count].astype(int)
+            matrices = stack.to_float()[:, part][chosen]  # (rows, choices, outputs, inputs)
+            result = (matrices @ x.reshape(rows, -1, stack.shape[-1], 1))[..., 0]
+            result = _plus(result, None if bias is None else bias[chosen])
+        case ops.Blend(_, route):
+            result = y[:, None, route.count :] @ x.reshape(rows, route.count, -1)
+        case ops.Apply(_, (name, parameter)):
+            result = FUNCTIONS[name](x, parameter)
+        case ops.Gated(_, _, (name, parameter)):
+            up = np.clip(y, -parameter, parameter) + 1 if name == "clamped_silu" else y
+            result = FUNCTIONS[name](x, parameter) * up
+        case ops.Add():
+            result = x + y
+        case _:
+            raise NotImplementedError(type(op).__name__)
+    return result
+
+
+def _plus(x: np.ndarray, bias: np.ndarray | None) -> np.ndarray:
+    return x if bias is None else x + bias
+
+
+def _softmax(scores: np.ndarray) -> np.ndarray:
+    weights = np.exp(scores - scores.max(axis=-1, keepdims=True))
+    return np.asarray(weights / weights.sum(axis=-1, keepdims=True))
+
+
+def _attend(op: ops.Attention, query: np.ndarray, keys: np.ndarray, values: np.ndarray) -> np.ndarray:
+    query = query.reshape(len(query), -1, op.cells.head_size)
+    (rows, heads, _), end = query.shape, len(keys)
+    keys, values = (cells.repeat(heads // cells.shape[1], axis=1) for cells in (keys, values))
+    # r: row, t: token, h: head, d: dimension
+    scores = np.einsum("rhd,thd->hrt", query, keys) * op.scale
+    distances = np.arange(end - rows, end)[:, None] - np.arange(end)
+    if op.cap:
+        scores = FUNCTIONS["soft_cap"](scores, op.cap)
+    if op.slopes is not None:
+        scores = scores - op.slopes[:, None, None] * distances
+    scores[:, (distances < 0) | (distances >= (op.window or end))] = -np.inf
+    sinks = np.broadcast_to(-np.inf if op.sinks is None else op.sinks[:, None, None], (heads, rows, 1))
+    return np.asarray(np.einsum("hrt,thd->rhd", _softmax(np.dstack([scores, sinks]))[..., :end], values))
+
+
+def _delta_rule(op: ops.DeltaRule, *inputs: np.ndarray) -> np.ndarray:
+    heads, results = len(op.rates), []
+    state = np.zeros((heads, op.key_size, op.width // heads))
+    for value, query, key, step, strength in zip(*inputs, strict=True):
+        query, key = (np.resize(part, (heads, 1, op.key_size)) for part in (query, key))
+        state *= np.exp(op.rates * step)[:, None, None]
+        state += key.swapaxes(1, 2) * strength[:, None, None] * (value.reshape(heads, 1, -1) - key @ state)
+        results.append(query @ state)
+    return np.array(results)
 
 
 def _rope(heads: Floats, positions: np.ndarray, rotation: ops.Rotation) -> Floats:

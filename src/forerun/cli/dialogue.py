@@ -151,7 +151,7 @@ class Dialogue:
         closer = self._tokenizer.eos if self._tokenizer.eot is None else self._tokenizer.eot
         if not self.lanes:
             self._add(turn.whole or turn.added)
-        elif turn.whole and not self.lanes[0].sequence.edited:
+        elif turn.whole and not self.lanes[0].moved:
             # The engine reuses what is still the same, so work starts at the first token that has changed.
             self.lanes[0].tokens[:] = turn.whole[: len(turn.whole) - len(turn.added)]
             self._add(turn.added)

@@ -45,7 +45,7 @@ class PromptCache:
         return timings
 
     def save_output(self, lane: Lane) -> None:
-        if lane.sequence.edited:
+        if lane.moved:
             log.warning("\nthe output is not saved in %s, since a shift or self-extend has moved it", self._path)
         else:
             self._save(lane.tokens)

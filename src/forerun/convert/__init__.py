@@ -13,11 +13,18 @@ from forerun.convert.vocabulary import add_vocabulary
 from forerun.convert.writing import parse_outtype, write_model
 from forerun.errors import ModelError
 from forerun.models import architectures
-from forerun.models.checkpoint import Checkpoint, Config
+from forerun.models.checkpoint import Checkpoint
+from forerun.models.settings import Config
 
 log = logging.getLogger(__name__)
 
-_VALUE_TYPES = {int: gguf.GGUFValueType.UINT32, float: gguf.GGUFValueType.FLOAT32, str: gguf.GGUFValueType.STRING}
+_VALUE_TYPES = {
+    int: gguf.GGUFValueType.UINT32,
+    float: gguf.GGUFValueType.FLOAT32,
+    bool: gguf.GGUFValueType.BOOL,
+    str: gguf.GGUFValueType.STRING,
+    list: gguf.GGUFValueType.ARRAY,
+}
 
 
 def convert(source: Path, outfile: Path, outtype: str = "Q8_0") -> None:
@@ -32,14 +39,14 @@ def read_checkpoint(folder: Path, name: str, *, vocab_only: bool = False) -> Sou
     """With `vocab_only`, the folder need not hold any weights."""
     config = read_json(folder / "config.json")
     architecture, checkpoint = _find_architecture(config)
-    metadata = checkpoint.metadata(config)
+    metadata = checkpoint.metadata()
     weights = None if vocab_only else Weights(folder)
-    tensors = plan_tensors(weights, architecture, checkpoint, config) if weights else []
+    tensors = plan_tensors(weights, architecture, checkpoint) if weights else []
 
     writer = new_writer(architecture, "model", name)
     for key, value in metadata.items():
         writer.add_key_value(f"{architecture}.{key}", value, _VALUE_TYPES[type(value)])
-    add_vocabulary(writer, folder, config, int(metadata["vocab_size"]))
+    add_vocabulary(writer, folder, config, checkpoint.settings.count("vocab_size"))
     # Of the 16-bit types, BF16 loses nothing of its own weights, and F16 least of the others.
     return Source(writer, tensors, files_in(folder), "BF16" if weights and "BF16" in weights.types.values() else "F16")
 
@@ -47,7 +54,7 @@ def read_checkpoint(folder: Path, name: str, *, vocab_only: bool = False) -> Sou
 def check_config(source: Path) -> None:
     """Raises what `convert` would about config.json, so that nobody downloads weights that cannot be used."""
     config = read_json(source / "config.json")
-    _find_architecture(config)[1].metadata(config)
+    _find_architecture(config)[1].metadata()
 
 
 def _find_architecture(config: Config) -> tuple[str, Checkpoint]:
@@ -61,4 +68,5 @@ def _find_architecture(config: Config) -> tuple[str, Checkpoint]:
         raise ModelError("config.json does not list the model's class under 'architectures'")
     if str(listed[0]) not in known:
         raise ModelError(f"unknown architecture {listed[0]!r}; forerun converts {', '.join(sorted(known))}")
-    return known[listed[0]]
+    name, checkpoint = known[listed[0]]
+    return name, checkpoint(config)

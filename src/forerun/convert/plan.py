@@ -1,64 +1,126 @@
-"""Which tensors the GGUF will hold. The whole checkpoint is checked here, before a byte is written."""
+"""Which tensors the GGUF will hold. The whole checkpoint is checked here, before a byte is written.
+
+The check is the architecture's own forward function, traced over the planned tensors, so what converts also loads.
+"""
 
 import re
-from collections.abc import Iterator
-from functools import partial
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
 
-import gguf
 import numpy as np
-from numpy.typing import NDArray
 
 from forerun.convert.folder import Weights
+from forerun.convert.gathering import Gathered, gather
 from forerun.convert.writing import PlannedTensor
 from forerun.errors import ModelError
-from forerun.models.checkpoint import Checkpoint, Config
+from forerun.formats.gguf import GGUFFile, Tensor
+from forerun.graph.ops import Floats
+from forerun.models import architectures
+from forerun.models.checkpoint import SOURCE_NAME, Checkpoint
+from forerun.models.lazy import Lazy
+from forerun.models.parameters import TensorError
+
+_EMBEDDING, _OUTPUT = "token_embd.weight", "output.weight"
 
 
-def plan_tensors(weights: Weights, architecture: str, checkpoint: Checkpoint, config: Config) -> list[PlannedTensor]:
+def plan_tensors(weights: Weights, architecture: str, checkpoint: Checkpoint) -> list[PlannedTensor]:
     """The tensors, layer by layer. Names one that is missing, misshapen or unknown."""
-    planned = []
-    shapes = checkpoint.shapes(config)
-    # Old checkpoints saved their rope frequencies, which follow from the config.
-    unused = {name for name in weights.shapes if not name.endswith(".rotary_emb.inv_freq")}
-    for source in _expected_names(weights, architecture, checkpoint, config):
-        if source not in unused:
-            raise ModelError(f"the checkpoint lacks tensor {source}")
-        unused.remove(source)
-        name = checkpoint.rename(source)
-        *_, module, suffix = name.split(".")
-        shape = shapes[module][:1] if suffix == "bias" else shapes[module]
-        if (found := weights.shapes[source]) != shape:
-            raise ModelError(f"tensor {source} has shape {list(found)}, but config.json implies {list(shape)}")
-        order = checkpoint.row_order(name, config)
-        planned.append(PlannedTensor(name, shape, partial(_read_rows, weights, source, order)))
-    if unused:
-        raise ModelError(f"unknown tensor {min(unused)}: config.json describes a {architecture} model without it")
-    derived = checkpoint.derived_tensors(config)
-    return [PlannedTensor(name, values.shape, values.__getitem__) for name, values in derived.items()] + planned
+    tensors, sources = checkpoint.derived_tensors(), dict[str, Gathered]()
+    for source in gather(weights, checkpoint):
+        try:
+            converted = checkpoint.convert(source.name, source.tensor)
+        except (ValueError, IndexError):
+            raise ModelError(f"{_describe(source)}, which does not fit config.json") from None
+        if repeated := converted.keys() & sources.keys():
+            raise ModelError(f"tensors {sources[min(repeated)].name} and {source.name} stand for the same weights")
+        tensors |= converted
+        sources |= dict.fromkeys(converted, source)
+    if (
+        checkpoint.tied
+        and _OUTPUT in tensors
+        and _EMBEDDING in tensors
+        and _alike(tensors[_OUTPUT], tensors[_EMBEDDING])
+    ):
+        del tensors[_OUTPUT]
+
+    try:
+        unused = _trace(architecture, checkpoint, tensors)
+    except TensorError as error:
+        if not (found := sources.get(error.name)):
+            raise ModelError(f"the checkpoint lacks tensor {_source_name(error.name, checkpoint, sources)}") from None
+        as_stored = found.tensor.shape == tensors[error.name].shape
+        implied = f"{list(error.expected)}" if as_stored else f"{list(error.expected)} for {error.name}"
+        raise ModelError(f"{_describe(found)}, but config.json implies {implied}") from None
+    if unknown := [sources[name].name for name in unused if name in sources]:
+        raise ModelError(f"unknown tensor {min(unknown)}: config.json describes a {architecture} model without it")
+    order = sorted(tensors, key=lambda name: (int(name.split(".")[1]) if name.startswith("blk.") else -1, name))
+    return [PlannedTensor(name, tensors[name].shape, tensors[name].read, tensors[name].type) for name in order]
 
 
-def _expected_names(weights: Weights, architecture: str, checkpoint: Checkpoint, config: Config) -> Iterator[str]:
-    """The tensors that the checkpoint must hold. Lazy, so that an absurd layer count ends at the first gap."""
-    # Families share one table of names, and GGUF's registry says which of its entries each of them has.
-    registered = next(key for key, name in gguf.MODEL_ARCH_NAMES.items() if name == architecture)
-    used = {gguf.TENSOR_NAMES[tensor].format(bid="{}") for tensor in gguf.MODEL_TENSORS[registered]}
-    found = {re.sub(r"\.\d+\.", ".{}.", name) for name in weights.shapes}
-    patterns = []
-    for module, target in checkpoint.tensors.items():
-        tied = target == "output" and config.get("tie_word_embeddings") and f"{module}.weight" not in found
-        if target in used and not tied:
-            patterns.append(f"{module}.weight")
-            # A layer's projections may have biases, and then have them in every layer.
-            if f"{module}.bias" in found and "{}" in module and not target.endswith("norm"):
-                patterns.append(f"{module}.bias")
-    yield from (pattern for pattern in patterns if "{}" not in pattern)
-    for layer in range(int(config["num_hidden_layers"])):
-        yield from (pattern.format(layer) for pattern in patterns if "{}" in pattern)
+class _PlannedTensor(Tensor):
+    def __init__(self, name: str, tensor: Lazy) -> None:
+        self.name, self.shape, self._read = name, tensor.shape, tensor.read
+
+    def to_float(self, rows: slice = slice(None)) -> Floats:
+        return self._read(slice(*rows.indices(self.shape[0])[:2]))
 
 
-def _read_rows(weights: Weights, name: str, order: NDArray[np.intp] | None, rows: slice) -> NDArray[np.float32]:
-    if order is None:
-        return weights.read(name, rows.start, rows.stop)
-    wanted = order[rows]
-    first = int(wanted.min())
-    return weights.read(name, first, int(wanted.max()) + 1)[wanted - first]
+class _PlannedFile(GGUFFile):
+    def __init__(self, metadata: dict[str, Any], tensors: Mapping[str, Lazy]) -> None:
+        self.path, self.metadata = Path("config.json"), metadata
+        self.tensors = {name: _PlannedTensor(name, tensor) for name, tensor in tensors.items()}
+
+
+def _trace(architecture: str, checkpoint: Checkpoint, tensors: Mapping[str, Lazy]) -> list[str]:
+    """Returns the tensors that the model does not use."""
+    keys = {f"{architecture}.{key}": value for key, value in checkpoint.metadata().items()}
+    arrays = {key: np.array(value) for key, value in keys.items() if isinstance(value, list)}
+    if _EMBEDDING not in tensors:
+        raise TensorError("", _EMBEDDING, ())
+    model = architectures()[architecture](
+        _PlannedFile({"general.architecture": architecture, **keys, **arrays}, tensors)
+    )
+    parameters = model.parameters
+    parameters.tensor(_EMBEDDING, checkpoint.settings.count("vocab_size"), model.width)
+    model.forward()
+    # A file may do without these, but a checkpoint that has lost one is damaged.
+    wanted = [] if checkpoint.tied else [_OUTPUT]
+    biased = {name.split(".")[2] for name in tensors if re.fullmatch(r"blk\.\d+\.\w+\.bias", name)}
+    wanted += [
+        name.removesuffix("weight") + "bias"
+        for name in tensors
+        if re.fullmatch(rf"blk\.\d+\.({'|'.join(biased)})\.weight", name)
+    ]
+    if missing := [name for name in wanted if name not in tensors]:
+        raise TensorError("", missing[0], ())
+    return parameters.unused
+
+
+def _alike(first: Lazy, second: Lazy) -> bool:
+    """Tells a tied head that was saved all the same from one that was trained apart."""
+    if first.shape != second.shape or not first.shape:
+        return False
+    count = first.shape[0]
+    ends = slice(0, min(64, count)), slice(max(count - 64, 0), count)
+    return all(np.array_equal(first.read(rows), second.read(rows)) for rows in ends)
+
+
+def _describe(source: Gathered) -> str:
+    return f"tensor {source.name} has shape {list(source.tensor.shape)}"
+
+
+def _source_name(name: str, checkpoint: Checkpoint, sources: Mapping[str, Gathered]) -> str:
+    """What the checkpoint would call a tensor that it lacks, going by its other tensors."""
+    layer, rest = name.split(".", 2)[1:] if name.startswith("blk.") else (None, name)
+    others = [parts for source in sources.values() if (parts := SOURCE_NAME.fullmatch(source.name))]
+    prefix = next(
+        (parts["prefix"] for parts in others if (parts["layer"] is None) == (layer is None) and parts["prefix"]), ""
+    )
+    prefix = "" if name == _OUTPUT else re.sub(r"\d+", layer or "", prefix)
+    present = {parts["module"] for parts in others}
+    for module in sorted(checkpoint.names, key=lambda module: module not in present):
+        for suffix in "", ".weight", ".bias":
+            if any(target.endswith(f".{rest}") or target == rest for target in checkpoint.rename(module + suffix)):
+                return prefix + module + suffix
+    return name

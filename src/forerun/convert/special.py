@@ -11,7 +11,7 @@ from tokenizers import Tokenizer
 from forerun.convert.folder import read_json, read_text
 from forerun.convert.tokenizer_files import spelling
 from forerun.errors import ModelError
-from forerun.models.checkpoint import Config
+from forerun.models.settings import Config
 
 log = logging.getLogger(__name__)
 

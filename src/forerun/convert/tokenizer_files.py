@@ -8,7 +8,7 @@ from tokenizers import Regex, Tokenizer, models, pre_tokenizers
 
 from forerun.convert.folder import read_json, read_text
 from forerun.errors import ModelError
-from forerun.models.checkpoint import Config
+from forerun.models.settings import Config
 from forerun.text.splitting import RULES
 
 # vocab.json does not say how words are split, so the name of the tokenizer's class has to.

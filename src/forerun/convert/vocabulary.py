@@ -15,7 +15,7 @@ from forerun.convert.folder import read_json, require
 from forerun.convert.special import add_chat_template, add_special_tokens
 from forerun.convert.tokenizer_files import load_tokenizer, read_settings
 from forerun.errors import ModelError
-from forerun.models.checkpoint import Config
+from forerun.models.settings import Config
 from forerun.text.splitting import identify
 
 log = logging.getLogger(__name__)

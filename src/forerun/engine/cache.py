@@ -10,14 +10,17 @@ from itertools import chain
 
 from forerun.engine.prefixes import ROOT, PrefixIndex
 from forerun.engine.sequence import Sequence
+from forerun.engine.states import States
 from forerun.errors import CacheFullError, InputError
 from forerun.graph.backend import PAGE_TOKENS, pages_for
 from forerun.graph.batch import EMBEDDED
+from forerun.graph.state import State
 
 
 class Cache:
-    def __init__(self, page_count: int, copy_page: Callable[[int, int], None]) -> None:
+    def __init__(self, page_count: int, copy_page: Callable[[int, int], None], states: States | None = None) -> None:
         self._page_count, self._copy_page = page_count, copy_page
+        self.states = states or States()
         self._users: Counter[int] = Counter()  # how many sequences hold a page
         self._index = PrefixIndex()
         self._free = list(reversed(range(page_count)))  # a stack, so that memory already touched is used first
@@ -27,18 +30,25 @@ class Cache:
         return sequence in self._sequences
 
     def start(self, prefix: list[int] | None = None) -> Sequence:
-        """A new sequence, with as much of `prefix` committed as the index knows."""
+        """A new sequence, with as much of `prefix` committed as every layer can go on from."""
         pages, length = self._index.match(prefix or [])
-        return self._share((prefix or [])[:length], pages, length // PAGE_TOKENS)
+        length, state = self.states.resumable((prefix or [])[:length])
+        return self._share((prefix or [])[:length], pages, length // PAGE_TOKENS, state)
+
+    def known(self, prefix: list[int]) -> int:
+        """How much of `prefix` has its cells in the index."""
+        return self._index.match(prefix)[1]
 
     def fork(self, sequence: Sequence) -> Sequence:
         """A new sequence with the same committed tokens. No bytes are copied until one of the two grows."""
-        return self._share(sequence.tokens[:], sequence.pages[: pages_for(len(sequence))], sequence.published)
+        return self._share(sequence.tokens[:], sequence.pages, sequence.published, sequence.state)
 
     def reserve(self, ends: Mapping[Sequence, int]) -> None:
         """Lets each sequence write from its committed length up to its end, or raises and changes none of them."""
         while self._pages_needed(ends) > len(self._free):
             self._evict(ends)
+        for sequence in ends:
+            self.states.reserve(sequence)
         for sequence, end in ends.items():
             if self._page_to_copy(sequence) is not None:
                 self._unshare(sequence, len(sequence) // PAGE_TOKENS)
@@ -84,7 +94,9 @@ class Cache:
         sequence.published = min(sequence.published, length // PAGE_TOKENS)
 
     def publish(self, sequence: Sequence, *, finished: bool = False) -> None:
-        """Offers the sequence's full pages to later ones. With `finished`, its last page too."""
+        """Offers the sequence's full pages to later ones. With `finished`, its last page and its state too."""
+        if finished:
+            self.states.checkpoint(sequence)
         while sequence.published < (pages_for(len(sequence)) if finished else len(sequence) // PAGE_TOKENS):
             at = sequence.published
             tokens = tuple(sequence.tokens[at * PAGE_TOKENS : (at + 1) * PAGE_TOKENS])
@@ -106,6 +118,7 @@ class Cache:
         """Ends a sequence. What it has published stays until its room is needed."""
         self._index.touch(sequence.pages)
         self.truncate(sequence, 0)
+        self.states.assign(sequence, None)
         self._sequences.discard(sequence)
 
     def audit(self) -> int:
@@ -114,12 +127,14 @@ class Cache:
         unused = [page for page in range(self._page_count) if page not in held and page not in self._index]
         if held != self._users or sorted(self._free) != unused:
             raise AssertionError("the cache has lost count of its pages")
+        self.states.audit(self._sequences)
         return len(held)
 
-    def _share(self, tokens: list[int], pages: list[int], published: int) -> Sequence:
+    def _share(self, tokens: list[int], pages: list[int], published: int, state: State | None) -> Sequence:
         sequence = Sequence()
-        sequence.tokens, sequence.pages, sequence.published = tokens, pages, published
-        self._users.update(pages)
+        sequence.tokens, sequence.pages, sequence.published = tokens, pages[: pages_for(len(tokens))], published
+        self._users.update(sequence.pages)
+        self.states.assign(sequence, state)
         self._sequences.add(sequence)
         return sequence
 

@@ -14,6 +14,7 @@ from forerun.engine.sequence import Sequence
 from forerun.errors import InputError
 from forerun.graph.batch import Batch
 from forerun.graph.ops import Floats
+from forerun.graph.state import LOGGED_ROWS
 
 
 class Context:
@@ -60,6 +61,9 @@ class Context:
             raise InputError(f"expected a batch of the context, not {batch!r:.40}")
         with self._turn(*(span.sequence for span in batch)) as engine:
             engine.sweep()
+            long = {span.sequence for span in batch if span.end - len(span.sequence) > LOGGED_ROWS}
+            for sequence in self._sequences.intersection(long):
+                engine.runner.cache.states.checkpoint(sequence, briefly=True)  # the caller may commit none of it
             return engine.runner.decode(batch)
 
     def commit(self, sequence: Sequence, count: int) -> None:

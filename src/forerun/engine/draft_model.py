@@ -49,6 +49,8 @@ class _Session:
             except CacheFullError:
                 return
             self._cache.commit(self._sequence, len(unseen))
+            if len(self._sequence) == len(tokens):  # the guesses that follow will be taken back
+                self._cache.states.checkpoint(self._sequence, briefly=True)
             best = _native.top_k(logits, 16)
             if not np.isfinite(logits[best[0]]):
                 return

@@ -85,8 +85,7 @@ class Engine:
             outputs = [logits.get(lane.sequence, _NO_ROWS) for lane in request.lanes]
             accepted = self._sample(request, drafts.get(request, []), outputs)
             for lane, count in zip(request.lanes, counts, strict=True):
-                self.runner.cache.commit(lane.sequence, count + accepted)
-                self.runner.cache.publish(lane.sequence)
+                lane.commit(self.runner, count + accepted)
         self.sweep()
 
     def _draft(self, rows: dict[Request, list[int]]) -> dict[Request, list[int]]:

@@ -6,6 +6,7 @@ from numbers import Integral
 
 from forerun.engine.windows import SelfExtend, Shift, Window
 from forerun.errors import InputError
+from forerun.graph.program import Program
 
 
 @dataclass(frozen=True)
@@ -31,12 +32,17 @@ class GenerationOptions:
     def stops(self) -> Sequence[str]:
         return [self.stop] if isinstance(self.stop, str) else self.stop
 
-    def window(self, n_ctx: int, prompt_length: int, adds_bos: bool) -> Window | None:
+    def window(self, program: Program, n_ctx: int, prompt_length: int, adds_bos: bool) -> Window | None:
         if self.grp_attn_n > 1:
+            if not program.can_self_extend:
+                raise InputError(
+                    "self-extend needs a model whose layers all use rope, with no window and no recurrence"
+                )
             return SelfExtend(self.grp_attn_n, self.grp_attn_w)
         if not self.context_shift or self.max_tokens == -2:
             return None
-        return Shift(n_ctx, self.n_keep + adds_bos if 0 <= self.n_keep <= prompt_length else prompt_length)
+        keep = self.n_keep + adds_bos if 0 <= self.n_keep <= prompt_length else prompt_length
+        return Shift(n_ctx, keep, moves_cells=program.can_shift)
 
 
 def whole(name: str, value: object, lowest: int) -> int:

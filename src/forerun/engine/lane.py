@@ -1,6 +1,7 @@
 """A text that a request evaluates, and the cells that it has for it."""
 
 import sys
+from collections.abc import Container
 from dataclasses import dataclass
 
 import numpy as np
@@ -10,6 +11,9 @@ from forerun.engine.runner import Runner
 from forerun.engine.sequence import Sequence
 from forerun.engine.windows import Window
 from forerun.graph.backend import pages_for
+from forerun.graph.state import LOGGED_ROWS
+
+_CHECKPOINT_EVERY = 2048  # tokens of a prompt
 
 
 @dataclass(frozen=True)
@@ -22,8 +26,9 @@ class _Swapped:
 class Lane:
     """A request has one, or two under guidance. `tokens` is always at least one ahead of the sequence."""
 
-    def __init__(self, tokens: list[int], window: Window | None = None) -> None:
-        self.tokens, self.window = tokens[:], window
+    def __init__(self, tokens: list[int], window: Window | None = None, message_ends: Container[int] = ()) -> None:
+        self.tokens, self.window, self._message_ends = tokens[:], window, message_ends
+        self._marks: list[int] = []  # the lengths ahead at which a recurrent state is to be kept, descending
         self.dropped = 0  # tokens that shifts have taken out
         self.sequence = Sequence()  # in the cache from `enter` to `leave`
         self._swapped: _Swapped | None = None
@@ -37,6 +42,16 @@ class Lane:
         """The most rows that its next span may have."""
         return (self.window.boundary(self.sequence.lag) if self.window else sys.maxsize) - len(self.sequence)
 
+    @property
+    def stride(self) -> int:
+        """The most rows of its prompt that it should evaluate at once."""
+        return min(self.room, self._marks[-1] - len(self.sequence)) if self._marks else self.room
+
+    @property
+    def moved(self) -> bool:
+        """Whether a shift or self-extend has made it something other than the text that it was given."""
+        return self.sequence.edited or bool(self.dropped)
+
     def enter(self, runner: Runner) -> None:
         """Gets a sequence, with what is already known of the tokens. May raise CacheFullError."""
         if swapped := self._swapped:
@@ -47,6 +62,7 @@ class Lane:
         elif self.sequence not in runner.cache:
             # The last token is always evaluated, since logits are not kept.
             self.sequence = runner.cache.start(self.tokens[: min(len(self.tokens) - 1, self.room)])
+            self._marks = self._choose_marks(runner) if runner.cache.states else []
 
     def make_room(self, runner: Runner) -> None:
         """Edits a sequence that has reached its boundary. May raise CacheFullError."""
@@ -54,6 +70,14 @@ class Lane:
             dropped = self.window.edit(runner, self.sequence)
             self.dropped += len(self.tokens[dropped])
             del self.tokens[dropped]
+            self._marks = []
+
+    def commit(self, runner: Runner, count: int) -> None:
+        runner.cache.commit(self.sequence, count)
+        runner.cache.publish(self.sequence)
+        while self._marks and self._marks[-1] <= len(self.sequence):
+            self._marks.pop()
+            runner.cache.states.checkpoint(self.sequence)
 
     def leave(self, runner: Runner, *, swap: bool) -> None:
         """Frees the pages. Edited cells cannot be computed again, so `swap` keeps a copy of them."""
@@ -66,3 +90,20 @@ class Lane:
         runner.cache.publish(sequence, finished=True)
         runner.cache.release(sequence)
         self.sequence = Sequence()
+
+    def _choose_marks(self, runner: Runner) -> list[int]:
+        """Where a later prompt is likely to part from this one.
+
+        That is where this one parts from an earlier one, after the first message, before the last, and near the end.
+        A checkpoint also serves for the few tokens before it, so a mark that close to the next is not worth a step.
+        """
+        end, messages = (
+            len(self.tokens),
+            [at + 1 for at, token in enumerate(self.tokens) if token in self._message_ends],
+        )
+        likely = {runner.cache.known(self.tokens), *messages[:1], *messages[-2:-1], *range(0, end, _CHECKPOINT_EVERY)}
+        marks = [end]
+        for mark in sorted(likely, reverse=True):
+            if len(self.sequence) + LOGGED_ROWS < mark < marks[-1] - LOGGED_ROWS:
+                marks.append(mark)
+        return marks

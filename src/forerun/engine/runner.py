@@ -4,16 +4,17 @@ import numpy as np
 
 from forerun.engine.cache import Cache
 from forerun.engine.sequence import Sequence
+from forerun.engine.states import States
 from forerun.errors import InputError
 from forerun.graph.backend import Backend
-from forerun.graph.batch import Batch, Limits
+from forerun.graph.batch import EMBEDDED, Batch, Limits
 from forerun.graph.ops import Floats
 
 
 class Runner:
     def __init__(self, backend: Backend, limits: Limits, step_rows: int) -> None:
         self.backend, self.limits, self.step_rows = backend, limits, step_rows
-        self.cache = Cache(backend.page_count, backend.copy_page)
+        self.cache = Cache(backend.page_count, backend.copy_page, States(backend.slot_count, backend.copy_state))
 
     def decode(self, batch: Batch) -> dict[Sequence, Floats]:
         """Returns each sequence's logits. The batch's tokens become pending, in place of any that were."""
@@ -37,12 +38,34 @@ class Runner:
         self.cache.reserve({sequence: len(sequence) + len(tokens) for sequence, tokens in pending.items()})
         for sequence in pending:
             sequence.pending = []  # their cells are about to be overwritten, and the run may be interrupted
-        logits = self.backend.run(batch) if len(batch) <= self.step_rows else self._run_in_steps(batch, count)
+        behind = [catching_up for sequence in pending if (catching_up := self._catching_up(sequence))]
+        try:
+            for catching_up in behind:
+                self._run(catching_up, 0)
+            logits = self._run(batch, count)
+        except BaseException:
+            for sequence in pending:
+                self.cache.states.assign(sequence, None)  # it may have stopped halfway
+            raise
         for sequence, tokens in pending.items():
             sequence.pending = tokens
         return {sequence: _select(logits, rows) for sequence, rows in outputs.items()}
 
-    def _run_in_steps(self, batch: Batch, outputs: int) -> Floats:
+    def _catching_up(self, sequence: Sequence) -> Batch | None:
+        """The committed tokens that a recurrent state has yet to see. Their cells are written again, unchanged."""
+        if not sequence.state or sequence.state.end == len(sequence):
+            return None
+        earlier, unseen = Sequence(), sequence.tokens[sequence.state.end :]
+        if EMBEDDED in unseen:
+            raise InputError("a recurrent model cannot step back this far in a sequence that holds embedding rows")
+        earlier.tokens, earlier.pages, earlier.state = sequence.tokens[: -len(unseen)], sequence.pages, sequence.state
+        batch = Batch(self.limits, len(unseen))
+        batch.add(earlier, unseen, "none")
+        return batch
+
+    def _run(self, batch: Batch, outputs: int) -> Floats:
+        if len(batch) <= self.step_rows:
+            return self.backend.run(batch)
         logits, filled = np.empty((outputs, self.limits.vocab_size), np.float32), 0
         for offset in range(0, len(batch), self.step_rows):
             part = self.backend.run(batch.view(offset, min(self.step_rows, len(batch) - offset)))

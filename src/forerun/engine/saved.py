@@ -19,18 +19,23 @@ from forerun.graph.backend import Backend, pages_for
 from forerun.graph.batch import EMBEDDED, Batch
 from forerun.graph.ops import Op, Rotation
 from forerun.graph.program import Program
+from forerun.graph.state import LOGGED_ROWS, State
 
 _log = logging.getLogger(__name__)
 
-_MAGIC, _VERSION = b"FRNSTAT\x89", 1
+_MAGIC = b"FRNSTAT\x89"
+_VERSIONS = _PAGES_ONLY, _WITH_STATES = 1, 2
 _LLAMA_CPP_MAGIC = b"nsgg"
 _HEADER = struct.Struct("<8sII16s16sQ")  # magic, version, tokens, model, arithmetic, bytes in a page
+_STATES = struct.Struct("<IQ")  # in version 2 it follows: the number of recurrent states, and the bytes of one
+_REACH = struct.Struct("<II")  # before each state: the first and the last length that it can go on from
+_MOST_STATES = 4
 _CHECKSUM = struct.Struct("<Q")
 _SAMPLE = 4096  # bytes from each end of a tensor and its middle; training changes them all, and reading all is slow
 
 
 class Identity(NamedTuple):
-    model: bytes  # the weights' digest; it must stay as it is for as long as version 1 is read
+    model: bytes  # the weights' digest; it must stay as it is for as long as these versions are read
     arithmetic: bytes  # of all else that decides a page's bytes
 
     @classmethod
@@ -43,16 +48,17 @@ class Identity(NamedTuple):
 def write_state(path: Path, runner: Runner, identity: Identity, sequence: Sequence) -> None:
     if EMBEDDED in sequence.tokens:
         raise InputError("a sequence that holds embedding rows cannot be saved")
-    head = _HEADER.pack(_MAGIC, _VERSION, len(sequence), *identity, runner.backend.page(0).size)
+    backend, states = runner.backend, _states_to_save(runner, sequence)
+    version = _WITH_STATES if backend.slot_count else _PAGES_ONLY
+    head = _HEADER.pack(_MAGIC, version, len(sequence), *identity, backend.page(0).size)
+    head += _STATES.pack(len(states), backend.state(0).size) if version == _WITH_STATES else b""
     head += np.array(sequence.tokens, "<i4").tobytes()
-    checksum = xxh3_64()
     try:
         with replacing(path.resolve()) as partial, partial.open("wb") as file:
-            file.write(head + _CHECKSUM.pack(xxh3_64_intdigest(head)))
-            for page in sequence.pages[: pages_for(len(sequence))]:
-                checksum.update(content := runner.backend.page(page).data)
-                file.write(content)
-            file.write(_CHECKSUM.pack(checksum.intdigest()))
+            _write_checked(file, [head])
+            _write_checked(file, (backend.page(page).data for page in sequence.pages[: pages_for(len(sequence))]))
+            for length, state in states:
+                _write_checked(file, [_REACH.pack(state.firm, length), backend.state(state.slot).data])
     except OSError as error:
         raise ModelError(f"{path}: the state cannot be saved: {error.strerror}") from None
 
@@ -61,11 +67,12 @@ def read_state(path: Path, runner: Runner, identity: Identity) -> Sequence:
     """Adds the file's sequence to the cache, and to its prefix index."""
     try:
         with path.open("rb") as file:
-            tokens, arithmetic = _read_head(file, runner, identity.model)
+            tokens, arithmetic, states = _read_head(file, runner, identity.model)
             sequence = runner.cache.allocate(tokens)
             try:
                 if arithmetic == identity.arithmetic:
-                    _read_pages(file, runner, sequence)
+                    _read_checked(file, (runner.backend.page(page).data for page in sequence.pages))
+                    _read_states(file, runner, sequence, states)
                 elif tokens:
                     _log.warning("%s was saved with other settings or kernels; evaluating its tokens again", path)
                     _recompute(runner, sequence)
@@ -84,16 +91,30 @@ def is_current(path: Path, identity: Identity) -> bool:
         return _HEADER.unpack(file.read(_HEADER.size))[3:5] == identity
 
 
-def _read_head(file: BinaryIO, runner: Runner, model: bytes) -> tuple[list[int], bytes]:
+def _states_to_save(runner: Runner, sequence: Sequence) -> list[tuple[int, State]]:
+    """The sequence's own, and the last checkpoints before it, from which a prompt that is sent again can go on."""
+    found = dict(runner.cache.states.along(sequence.tokens))
+    if sequence.state and sequence.state.reaches(len(sequence)) and sequence.tokens:
+        found.setdefault(len(sequence), sequence.state)
+    return sorted(found.items())[-_MOST_STATES:]
+
+
+def _read_head(file: BinaryIO, runner: Runner, model: bytes) -> tuple[list[int], bytes, int]:
+    """Returns the tokens, the arithmetic and the number of recurrent states."""
     head = file.read(_HEADER.size)
     if head.startswith(_LLAMA_CPP_MAGIC):
         raise ModelError("it is llama.cpp's state file, which forerun cannot use; name another file")
     if not head.startswith(_MAGIC) or len(head) < _HEADER.size:
         raise ModelError("it is not a saved state, or its start is damaged")
     _, version, count, saved_model, arithmetic, page_bytes = _HEADER.unpack(head)
-    if version != _VERSION:
-        raise ModelError(f"the saved state has version {version}, and this release reads version {_VERSION}")
-    size, expected = os.fstat(file.fileno()).st_size, len(head) + 4 * count + pages_for(count) * page_bytes + 16
+    if version not in _VERSIONS:
+        raise ModelError(f"the saved state has version {version}, and this release reads up to version {_VERSIONS[-1]}")
+    states = state_bytes = 0
+    if version == _WITH_STATES:
+        head += file.read(_STATES.size).ljust(_STATES.size, b"\0")
+        states, state_bytes = _STATES.unpack_from(head, _HEADER.size)
+    body = pages_for(count) * page_bytes + states * (_REACH.size + state_bytes + _CHECKSUM.size)
+    size, expected = os.fstat(file.fileno()).st_size, len(head) + 4 * count + body + 2 * _CHECKSUM.size
     if size != expected:
         raise ModelError(f"the saved state is cut or damaged: it has {size} bytes, not {expected}")
     ids = file.read(4 * count)
@@ -102,15 +123,41 @@ def _read_head(file: BinaryIO, runner: Runner, model: bytes) -> tuple[list[int],
         raise ModelError("the state was saved by another model")
     if count > runner.limits.n_ctx:
         raise ContextOverflowError(f"{file.name}: its {count} tokens do not fit in a context of {runner.limits.n_ctx}")
-    return runner.limits.token_ids(np.frombuffer(ids, "<i4")) if count else [], arithmetic
+    return runner.limits.token_ids(np.frombuffer(ids, "<i4")) if count else [], arithmetic, states
 
 
-def _read_pages(file: BinaryIO, runner: Runner, sequence: Sequence) -> None:
+def _write_checked(file: BinaryIO, parts: Iterable[bytes | memoryview]) -> None:
     checksum = xxh3_64()
-    for page in sequence.pages:
-        file.readinto(content := runner.backend.page(page).data)  # type: ignore[attr-defined]
-        checksum.update(content)
+    for part in parts:
+        checksum.update(part)
+        file.write(part)
+    file.write(_CHECKSUM.pack(checksum.intdigest()))
+
+
+def _read_checked(file: BinaryIO, targets: Iterable[bytearray | memoryview]) -> None:
+    checksum = xxh3_64()
+    for target in targets:
+        file.readinto(target)  # type: ignore[attr-defined]
+        checksum.update(target)
     _check(file, checksum.intdigest())
+
+
+def _read_states(file: BinaryIO, runner: Runner, sequence: Sequence, count: int) -> None:
+    """Makes each a checkpoint, and leaves the last with the sequence."""
+    states, tokens, reach = runner.cache.states, sequence.tokens, bytearray(_REACH.size)
+    for _ in range(count):
+        states.assign(sequence, None)
+        sequence.tokens = []
+        states.reserve(sequence)
+        if not (state := sequence.state):
+            raise ModelError("the saved state is damaged: this model has no recurrent layers")
+        _read_checked(file, [reach, runner.backend.state(state.slot).data])
+        firm, end = _REACH.unpack(reach)
+        if not 0 <= end - firm <= LOGGED_ROWS or end > len(tokens):
+            raise ModelError("the saved state is damaged: a recurrent state does not fit its tokens")
+        sequence.tokens, state.firm, state.end = tokens[:end], firm, end
+        states.checkpoint(sequence)
+    sequence.tokens = tokens
 
 
 def _recompute(runner: Runner, sequence: Sequence) -> None:

@@ -90,7 +90,7 @@ def _share_out(request: Request, room: int) -> list[int]:
     """The lanes evaluate their last tokens in one step, since the sampler needs their logits together."""
     counts = []
     for lane in request.lanes:
-        counts.append(min(lane.backlog - 1, lane.room, room))
+        counts.append(min(lane.backlog - 1, lane.stride, room))
         room -= counts[-1]
     if room and all(lane.backlog - 1 == count < lane.room for lane, count in zip(request.lanes, counts, strict=True)):
         return [count + 1 for count in counts]

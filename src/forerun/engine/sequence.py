@@ -1,5 +1,7 @@
 """A list of tokens whose keys and values are in the cache."""
 
+from forerun.graph.state import State
+
 
 class Sequence:
     """Made and changed by a `Cache`. Its length is the number of committed tokens."""
@@ -11,6 +13,8 @@ class Sequence:
         self.published = 0  # how many of the first pages are in the prefix index
         self.edited = False  # its cells were moved, so they are no longer what its tokens alone would give
         self.lag = 0  # how far the position of its next token is behind that token's index
+        self.state: State | None = None  # of recurrent layers; it may be behind or ahead of the committed tokens
+        self.fallback: State | None = None  # a checkpoint that is kept for this sequence to step back to
 
     def __len__(self) -> int:
         return len(self.tokens)

@@ -16,6 +16,7 @@ class Shift:
 
     n_ctx: int
     keep: int
+    moves_cells: bool = True  # if not, the newer half is evaluated again
 
     def __post_init__(self) -> None:
         if self.keep > self.n_ctx - 3:
@@ -27,6 +28,9 @@ class Shift:
     def edit(self, runner: Runner, sequence: Sequence) -> slice:
         """Returns the tokens that it dropped."""
         count = (len(sequence) - self.keep) // 2
+        if not self.moves_cells:
+            runner.cache.truncate(sequence, self.keep)
+            return slice(self.keep, self.keep + count)
         runner.cache.edit(sequence, self.keep)
         moved = len(sequence) - self.keep - count
         runner.backend.move_cells(sequence.pages, self.keep + count, self.keep, [-count] * moved)

@@ -1,16 +1,20 @@
 """What the engine asks of a device."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
+from forerun.formats.gguf import Tensor
 from forerun.graph.batch import Batch
 from forerun.graph.ops import Floats
 
 PAGE_TOKENS = 64
+
+# Is shown each product of a step: the weight, the input rows, and for a stack of experts the expert of each row.
+Observer = Callable[[Tensor, Floats, NDArray[np.intp] | None], None]
 
 
 def pages_for(tokens: int) -> int:
@@ -28,23 +32,33 @@ class BackendOptions:
     value_type: str = "f16"
     cache_bytes: int | None = None  # by default, half of the memory that is free once the weights are loaded
     repack: bool | None = None  # by default, as many weights as fit in memory
+    observer: Observer | None = None
 
 
 class Backend(Protocol):
-    """Runs one `Program`, and owns its weights and the bytes of the KV pages. One thread uses it at a time."""
+    """Runs one `Program`, and owns its weights and the bytes of its pages and slots. One thread uses it at a time."""
 
     @property
     def page_count(self) -> int:
         """The pool's size. Pages are numbered from 0, and each holds PAGE_TOKENS tokens of every layer."""
 
     @property
+    def slot_count(self) -> int:
+        """How many recurrent states it has room for; 0 if it needs none."""
+
+    @property
     def arithmetic(self) -> str:
         """Backends with the same name here write the same bytes to their pages, for the same program."""
 
     def run(self, batch: Batch) -> Floats:
-        """Writes the batch's keys and values to its sequences' pages. Returns the logits of its output rows."""
+        """Fills its sequences' pages and advances their states. Returns the logits of the batch's output rows."""
 
     def copy_page(self, source: int, target: int) -> None: ...
+
+    def copy_state(self, source: int, target: int) -> None: ...
+
+    def state(self, slot: int) -> NDArray[np.uint8]:
+        """A writable view of a slot's bytes."""
 
     def page(self, index: int) -> NDArray[np.uint8]:
         """A writable view of a page's bytes."""

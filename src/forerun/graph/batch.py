@@ -9,6 +9,7 @@ from numpy.typing import ArrayLike
 
 from forerun.errors import ContextOverflowError, InputError
 from forerun.graph.ops import Floats
+from forerun.graph.state import State
 
 EMBEDDED = -1  # stands in a token list for a row that was given as an embedding
 
@@ -18,6 +19,7 @@ class Paged(Protocol):
 
     pages: list[int]
     lag: int  # how far the position of a new entry is behind its index
+    state: State | None
 
     def __len__(self) -> int:
         """The number of committed tokens."""

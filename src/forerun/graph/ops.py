@@ -5,6 +5,7 @@ An op stands for its result: one row of `width` floats for each token of a step.
 """
 
 from dataclasses import dataclass, field
+from typing import Literal, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -12,6 +13,15 @@ from numpy.typing import NDArray
 from forerun.formats.gguf import Tensor
 
 Floats = NDArray[np.float32]
+
+
+class Function(NamedTuple):
+    """A function of one value. The last four take a parameter."""
+
+    name: Literal[
+        "identity", "silu", "gelu", "exact_gelu", "sigmoid", "softplus", "clamped_silu", "soft_cap", "clamp", "scale"
+    ]
+    parameter: float = 0.0
 
 
 @dataclass(eq=False, repr=False)
@@ -28,24 +38,69 @@ class Op:
     def __add__(self, other: "Op") -> "Op":
         return Add(self, other)
 
+    def __mul__(self, factor: float) -> "Op":
+        return self if factor == 1 else Apply(self, Function("scale", factor))
+
+    def split(self, *sizes: int) -> list["Op"]:
+        """Parts of these sizes. Where the sizes add up to less than the width, their pattern repeats."""
+        return [Columns(self, sum(sizes[:index]), size, sum(sizes)) for index, size in enumerate(sizes)]
+
 
 @dataclass(eq=False, repr=False)
-class Embed(Op):
-    """Each token's row of the table, or the row that the batch gives in its place."""
-
-    table: Tensor  # (vocabulary, width)
+class Lookup(Op):
+    table: Tensor
 
     def __post_init__(self) -> None:
         self.width = self.table.shape[1]
 
 
 @dataclass(eq=False, repr=False)
-class RMSNorm(Op):
-    """Normalises each run of len(weight) values: the whole row, or each head."""
+class Embed(Lookup):
+    """Each token's row of the table, scaled.
+
+    Where the batch gives a row in place of a token, the model's first table takes it as it is, and any other looks up
+    token 0.
+    """
+
+    scale: float = 1.0
+    first: bool = True
+
+
+@dataclass(eq=False, repr=False)
+class EmbedPositions(Lookup):
+    """Each position's row of the table."""
+
+
+@dataclass(eq=False, repr=False)
+class Constant(Op):
+    values: Floats
+
+    def __post_init__(self) -> None:
+        self.width = len(self.values)
+
+
+@dataclass(eq=False, repr=False)
+class Columns(Op):
+    """From every run of `period` values, `size` of them from `first` on."""
+
+    x: Op
+    first: int
+    size: int
+    period: int
+
+    def __post_init__(self) -> None:
+        self.width = self.x.width // self.period * self.size
+
+
+@dataclass(eq=False, repr=False)
+class Norm(Op):
+    """Normalises each run of len(weight) values: the whole row, or each head. It is RMS norm unless `centred`."""
 
     x: Op
     weight: Floats
     epsilon: float
+    centred: bool = False
+    bias: Floats | None = None
 
 
 @dataclass(eq=False, repr=False)
@@ -75,22 +130,112 @@ class Rope(Op):
 
 
 @dataclass(eq=False, repr=False)
-class Attention(Op):
-    """Stores the step's keys and values, then attends causally. Consecutive query heads share a key head."""
+class Cells(Op):
+    """Stores the step's keys and values, and stands for all that its sequences have stored. Layers may share them."""
 
-    query: Op
     key: Op
     value: Op
     head_size: int
-    scale: float
+
+    def __post_init__(self) -> None:
+        self.width = 0
+
+    @property
+    def rotation(self) -> Rotation | None:
+        """What its position did to a key."""
+        return self.key.rotation if isinstance(self.key, Rope) else None
 
 
 @dataclass(eq=False, repr=False)
-class SwiGLU(Op):
-    """silu(gate) × up."""
+class Attention(Op):
+    """Attends causally. Consecutive query heads share a key head."""
+
+    query: Op
+    cells: Cells
+    scale: float
+    window: int = 0  # how many tokens a query sees, its own included; 0 for all
+    cap: float = 0.0  # scores become cap × tanh(score / cap)
+    slopes: Floats | None = None  # ALiBi: for each head, what a token of distance takes from a score
+    sinks: Floats | None = None  # for each head, a score that takes its share of the weight and has no value
+
+
+@dataclass(eq=False, repr=False)
+class Convolution(Op):
+    """silu of a weighted sum of each channel's last few rows."""
+
+    x: Op
+    weights: Floats  # (taps, width); the last tap is the row's own
+
+
+@dataclass(eq=False, repr=False)
+class DeltaRule(Op):
+    """The gated delta rule. Each value head keeps a matrix S, and head h uses key head h % key heads.
+
+    For each row: S *= exp(rate × step), then S += key ⊗ strength × (value - key S), and the result is query S.
+    """
+
+    value: Op
+    query: Op
+    key: Op
+    step: Op  # a number for each value head, like `strength` and `rates`
+    strength: Op
+    rates: Floats
+    key_size: int
+
+
+@dataclass(eq=False, repr=False)
+class Route(Op):
+    """The numbers of the `count` experts that score highest, then their weights: softmax of their scores × scales."""
+
+    scores: Op
+    count: int
+    scales: Floats
+
+    def __post_init__(self) -> None:
+        self.width = 2 * self.count
+
+
+@dataclass(eq=False, repr=False)
+class ExpertMatMul(Op):
+    """A run of outputs for each chosen expert. `x` has a run of inputs for each too, or one for all."""
+
+    x: Op
+    route: Route
+    weight: Tensor  # (experts, rows, inputs)
+    rows: range  # those that are this product's, since a file may keep two products in one tensor
+    bias: Floats | None = None  # (experts, len(rows))
+
+    def __post_init__(self) -> None:
+        self.width = self.route.count * len(self.rows)
+
+
+@dataclass(eq=False, repr=False)
+class Blend(Op):
+    """The weighted sum of the chosen experts' runs."""
+
+    x: Op
+    route: Route
+
+    def __post_init__(self) -> None:
+        self.width = self.x.width // self.route.count
+
+
+@dataclass(eq=False, repr=False)
+class Apply(Op):
+    x: Op
+    function: Function
+
+
+@dataclass(eq=False, repr=False)
+class Gated(Op):
+    """function(gate) × up. The gate may be one value for the whole row. `clamped_silu` clamps `up` too, and adds 1."""
 
     gate: Op
     up: Op
+    function: Function
+
+    def __post_init__(self) -> None:
+        self.width = self.up.width
 
 
 @dataclass(eq=False, repr=False)

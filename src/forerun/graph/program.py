@@ -2,24 +2,38 @@
 
 from dataclasses import dataclass
 
-from forerun.graph.ops import Attention, Embed, Op, Rope, Rotation
-
-
-@dataclass(frozen=True)
-class AttentionState:
-    """What one layer keeps for each token: a key and a value for each head."""
-
-    heads: int
-    head_size: int
-    rotation: Rotation | None  # what its position did to a key
+from forerun.graph.ops import Attention, Cells, Convolution, DeltaRule, Embed, EmbedPositions, Op
 
 
 @dataclass(frozen=True)
 class Program:
     ops: list[Op]  # each after its inputs; the last gives the logits
-    states: dict[Op, AttentionState]
     vocab_size: int
     embedding_width: int
+
+    @property
+    def cells(self) -> list[Cells]:
+        return [op for op in self.ops if isinstance(op, Cells)]
+
+    @property
+    def recurrent(self) -> bool:
+        return any(isinstance(op, Convolution | DeltaRule) for op in self.ops)
+
+    @property
+    def most_positions(self) -> int | None:
+        """The length of the model's table of positions, if it has one."""
+        return next((op.table.shape[0] for op in self.ops if isinstance(op, EmbedPositions)), None)
+
+    @property
+    def can_shift(self) -> bool:
+        """Whether cells can be dropped and moved. If not, what is kept has to be evaluated again."""
+        return not self.recurrent and self.most_positions is None
+
+    @property
+    def can_self_extend(self) -> bool:
+        """Whether rope is all that the model knows of distance."""
+        attentions = (op for op in self.ops if isinstance(op, Attention))
+        return self.can_shift and all(op.cells.rotation and not op.window for op in attentions)
 
 
 def trace(logits: Op) -> Program:
@@ -31,12 +45,5 @@ def trace(logits: Op) -> Program:
             stack.append(missing)
         else:
             ordered[stack.pop()] = None
-    states: dict[Op, AttentionState] = {
-        op: AttentionState(
-            op.key.width // op.head_size, op.head_size, op.key.rotation if isinstance(op.key, Rope) else None
-        )
-        for op in ordered
-        if isinstance(op, Attention)
-    }
-    embedding = next(op for op in ordered if isinstance(op, Embed))
-    return Program(list(ordered), states, logits.width, embedding.width)
+    embedding = next(op for op in ordered if isinstance(op, Embed) and op.first)
+    return Program(list(ordered), logits.width, embedding.width)

@@ -1,4 +1,4 @@
-"""Architectures. A file here that defines an `Architecture` registers it under the file's name."""
+"""Architectures. A file here that gives an `Architecture` a checkpoint registers it under the file's name."""
 
 import importlib
 import pkgutil
@@ -14,15 +14,16 @@ from forerun.models.blocks import Architecture
 def architectures() -> dict[str, type[Architecture]]:
     modules = (importlib.import_module(f"{__name__}.{found.name}") for found in pkgutil.iter_modules(__path__))
     return {
-        module.__name__.rpartition(".")[2]: value
+        module.__name__.rpartition(".")[2].replace("_", "-"): value
         for module in modules
         for value in vars(module).values()
-        if isinstance(value, type) and value.__module__ == module.__name__ and Architecture in value.__mro__[1:]
+        if isinstance(value, type) and value.__module__ == module.__name__ and "checkpoint" in vars(value)
     }
 
 
-def load(file: GGUFFile, adjustments: Adjustments | None = None) -> Architecture:
+def load(file: GGUFFile, adjustments: Adjustments | None = None, n_ctx: int = 0) -> Architecture:
+    """`n_ctx` is the context that it will run with, or 0 for its own. Only LongRoPE depends on that."""
     known = architectures()
     if file.architecture not in known:
         raise ModelError(f"{file.path}: unknown architecture {file.architecture!r}; known: {', '.join(known)}")
-    return known[file.architecture](file, adjustments)
+    return known[file.architecture](file, adjustments, n_ctx)

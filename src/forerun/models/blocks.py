@@ -1,48 +1,64 @@
-"""The blocks that architectures share. Names are those of the tensors in a GGUF file."""
+"""The blocks that architectures share. Names are those of the tensors in a GGUF file.
 
-from abc import ABC, abstractmethod
+As it stands, `Architecture` is Llama. A family overrides what differs.
+"""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from functools import cached_property
 from typing import ClassVar
+
+import numpy as np
 
 from forerun.formats.gguf import GGUFFile
 from forerun.graph import ops
-from forerun.graph.ops import Floats, Op
+from forerun.graph.ops import Floats, Function, Op, Rotation
 from forerun.graph.program import Program, trace
 from forerun.models.adapters import Lora, steering
 from forerun.models.adjustments import Adjustments
 from forerun.models.checkpoint import Checkpoint
 from forerun.models.parameters import Parameters
-from forerun.models.rope import rotation
+from forerun.models.rope import alibi_slopes, rotation
 
 
-class Architecture(ABC):
+@dataclass(frozen=True)
+class Block:
+    """The sizes of one layer. As text, it is the prefix of the layer's tensors."""
+
+    index: int
+    kv_heads: int
+    head_size: int
+    hidden_width: int
+    window: int  # 0 if it sees everything
+
+    def __str__(self) -> str:
+        return f"blk.{self.index}"
+
+
+class Architecture:
     """A family of models: its hyperparameters, its forward function, and how its checkpoints map to GGUF."""
 
-    checkpoint: ClassVar[Checkpoint]
+    checkpoint: ClassVar[type[Checkpoint]]
+    activation = Function("silu")
+    ffn_norm = "ffn_norm"
+    head_norms = False  # whether each query and key head is normalised
+    window_period = 0  # every layer of this many, the last, has no window; 0 for none
+    truncate_yarn = True
 
-    def __init__(self, file: GGUFFile, adjustments: Adjustments | None = None) -> None:
+    def __init__(self, file: GGUFFile, adjustments: Adjustments | None = None, n_ctx: int = 0) -> None:
         adjustments = adjustments or Adjustments()
         adjustments.override(file)
         self.parameters = parameters = Parameters(file)
         self.context_length = parameters.size("context_length")
-        self.layers = parameters.size("block_count")
+        self.layers = parameters.size("block_count") - parameters.count("nextn_predict_layers")
         self.width = parameters.size("embedding_length")
-        self.hidden_width = parameters.size("feed_forward_length")
         self.heads = parameters.size("attention.head_count")
-        self.kv_heads = parameters.size("attention.head_count_kv", self.heads)
         self.head_size = parameters.size("attention.key_length", self.width // self.heads)
-        self.epsilon = parameters.number("attention.layer_norm_rms_epsilon")
-        if self.heads % self.kv_heads:
-            raise parameters.error(f"{self.heads} attention heads cannot share {self.kv_heads} key heads evenly")
-        # The tensors bear out the sizes above before anything is allocated by them.
+        self.epsilon = parameters.number(f"attention.layer_norm{'' if self.checkpoint.layer_norm else '_rms'}_epsilon")
         self.table = parameters.tensor("token_embd.weight", None, self.width)
-        parameters.tensor("blk.0.attn_q.weight", self.heads * self.head_size, self.width)
-        self.rotation = rotation(parameters, self.head_size, interleaved=self.checkpoint.interleave_rope)
+        self._n_ctx = n_ctx or self.context_length
         self._adapters = [Lora(path, scale, file.architecture) for path, scale in adjustments.lora]
         self._steering = steering(adjustments, self.layers, self.width)
-
-    @abstractmethod
-    def forward(self) -> Op:
-        """The logits."""
 
     def program(self) -> Program:
         program = trace(self.forward())
@@ -51,40 +67,134 @@ class Architecture(ABC):
             adapter.check_all_used()
         return program
 
+    def forward(self) -> Op:
+        """The logits."""
+        x = self.embed()
+        for block in self._blocks():
+            x = self.layer(block, x)
+            if str(block) in self._steering:
+                x += ops.Constant(self._steering[str(block)])
+        return self.logits(self.norm("output_norm", x))
+
     def embed(self) -> Op:
         return ops.Embed(self.table)
 
-    def linear(self, name: str, x: Op, width: int, extra_bias: Floats | None = None) -> Op:
-        bias = self.parameters.vector(f"{name}.bias", width) if f"{name}.bias" in self.parameters else None
-        if extra_bias is not None:
-            bias = extra_bias if bias is None else bias + extra_bias
-        y: Op = ops.MatMul(x, self.parameters.tensor(f"{name}.weight", width, x.width), bias)
+    def layer(self, block: Block, x: Op) -> Op:
+        x += self.attention(block, self.norm(f"{block}.attn_norm", x))
+        return x + self.feed_forward(block, self.norm(f"{block}.{self.ffn_norm}", x))
+
+    def logits(self, x: Op) -> Op:
+        tied = "output.weight" not in self.parameters
+        logits = ops.MatMul(x, self.table) if tied else self.linear("output", x, self.table.shape[0])
+        cap = self.parameters.number("final_logit_softcapping", 0.0)
+        return ops.Apply(logits, Function("soft_cap", cap)) if cap else logits
+
+    def linear(self, name: str, x: Op, width: int) -> Op:
+        weight = self.parameters.tensor(f"{name}.weight", width, x.width)
+        y: Op = ops.MatMul(x, weight, self.parameters.optional(f"{name}.bias", weight.shape[0]))
         for adapter in self._adapters:
             y = adapter.adapt(f"{name}.weight", x, y)
         return y
 
-    def norm(self, name: str, x: Op, size: int | None = None) -> Op:
-        return ops.RMSNorm(x, self.parameters.vector(f"{name}.weight", size or x.width), self.epsilon)
+    def linears(self, block: Block, x: Op, fused: str, widths: Mapping[str, int]) -> list[Op]:
+        """Several products of `x`, which a file may keep as one."""
+        absent = not any(f"{block}.{name}.weight" in self.parameters for name in widths)
+        if absent and (f"{block}.{fused}.weight" in self.parameters or fused in self.checkpoint.names.values()):
+            return self.linear(f"{block}.{fused}", x, sum(widths.values())).split(*widths.values())
+        return [self.linear(f"{block}.{name}", x, width) for name, width in widths.items()]
 
-    def queries_keys_values(self, block: str, x: Op) -> tuple[Op, Op, Op]:
+    def norm(self, name: str, x: Op, size: int | None = None) -> Op:
+        weight = self.parameters.vector(f"{name}.weight", size or x.width)
+        bias = self.parameters.optional(f"{name}.bias", len(weight)) if self.checkpoint.layer_norm else None
+        return ops.Norm(x, weight, self.epsilon, self.checkpoint.layer_norm, bias)
+
+    def attention(self, block: Block, x: Op) -> Op:
+        query, key, value = self.queries_keys_values(block, x, self.heads * block.head_size)
+        return self.linear(f"{block}.attn_output", self.attend(block, query, self.store(block, key, value)), self.width)
+
+    def queries_keys_values(self, block: Block, x: Op, query_width: int) -> list[Op]:
+        if not block.kv_heads or self.heads % block.kv_heads:
+            raise self.parameters.error(f"{self.heads} attention heads cannot share {block.kv_heads} key heads evenly")
+        width = block.kv_heads * block.head_size
+        return self.linears(block, x, "attn_qkv", {"attn_q": query_width, "attn_k": width, "attn_v": width})
+
+    def store(self, block: Block, key: Op, value: Op) -> ops.Cells:
+        return ops.Cells(self._place(block, "attn_k_norm", key), value, block.head_size)
+
+    def attend(self, block: Block, query: Op, cells: ops.Cells, sinks: Floats | None = None) -> Op:
+        query = self._place(block, "attn_q_norm", query)
+        slopes = alibi_slopes(self.heads, self.alibi_bias) if self.alibi_bias else None
+        cap = self.parameters.number("attn_logit_softcapping", 0.0)
+        return ops.Attention(query, cells, self.attention_scale, block.window, cap, slopes, sinks)
+
+    @property
+    def attention_scale(self) -> float:
+        return self.parameters.number("attention.scale", self.head_size**-0.5)
+
+    @property
+    def alibi_bias(self) -> float:
+        """0 for a model without ALiBi."""
+        return 0.0
+
+    def rotation(self, block: Block) -> Rotation | None:
+        """None for a model without rope."""
+        return None if self.alibi_bias else self._rotation
+
+    def feed_forward(self, block: Block, x: Op) -> Op:
         return (
-            self.linear(f"{block}.attn_q", x, self.heads * self.head_size),
-            self.linear(f"{block}.attn_k", x, self.kv_heads * self.head_size),
-            self.linear(f"{block}.attn_v", x, self.kv_heads * self.head_size),
+            self.experts(block, x)
+            if self.parameters.count("expert_count")
+            else self.dense(block, x, block.hidden_width)
         )
 
-    def attention(self, block: str, x: Op) -> Op:
-        query, key, value = self.queries_keys_values(block, x)
-        query, key = (ops.Rope(heads, self.head_size, self.rotation) for heads in (query, key))
-        mixed = ops.Attention(query, key, value, self.head_size, scale=self.head_size**-0.5)
-        return self.linear(f"{block}.attn_output", mixed, self.width)
+    def dense(self, block: Block, x: Op, hidden_width: int, suffix: str = "") -> Op:
+        gate = self.linear(f"{block}.ffn_gate{suffix}", x, hidden_width)
+        up = self.linear(f"{block}.ffn_up{suffix}", x, gate.width)
+        return self.linear(f"{block}.ffn_down{suffix}", ops.Gated(gate, up, self.activation), self.width)
 
-    def feed_forward(self, block: str, x: Op) -> Op:
-        gate, up = (self.linear(f"{block}.ffn_{part}", x, self.hidden_width) for part in ("gate", "up"))
-        # A control vector is added to the block's output, which comes free as the last product's bias.
-        return self.linear(f"{block}.ffn_down", ops.SwiGLU(gate, up), self.width, self._steering.get(block))
+    def experts(self, block: Block, x: Op, router_input: Op | None = None) -> Op:
+        parameters = self.parameters
+        count, used = parameters.size("expert_count"), parameters.size("expert_used_count")
+        if used > count:
+            raise parameters.error(f"a token cannot use {used} of {count} experts")
+        hidden = parameters.count("expert_feed_forward_length", block.hidden_width, block.index)
+        scores = self.linear(f"{block}.ffn_gate_inp", router_input or x, count)
+        scales = parameters.optional(f"{block}.ffn_down_exps.scale", count)
+        route = ops.Route(scores, used, np.ones(count, np.float32) if scales is None else scales)
 
-    def logits(self, x: Op) -> Op:
-        if "output.weight" in self.parameters:
-            return self.linear("output", x, self.table.shape[0])
-        return ops.MatMul(x, self.table)
+        def product(name: str, x: Op, inputs: int, outputs: int, part: int = 0, parts: int = 1) -> Op:
+            weight = parameters.tensor(f"{block}.ffn_{name}_exps.weight", count, parts * outputs, inputs)
+            bias = parameters.optional(f"{block}.ffn_{name}_exps.bias", count, outputs)
+            return ops.ExpertMatMul(x, route, weight, range(part * outputs, (part + 1) * outputs), bias)
+
+        if not hidden:
+            raise parameters.error("the experts' feed_forward_length is missing")
+        if f"{block}.ffn_gate_up_exps.weight" in parameters:
+            gate, up = (product("gate_up", x, self.width, hidden, part, 2) for part in (0, 1))
+        else:
+            gate, up = (product(name, x, self.width, hidden) for name in ("gate", "up"))
+        return ops.Blend(product("down", ops.Gated(gate, up, self.activation), hidden, self.width), route)
+
+    def _place(self, block: Block, norm: str, heads: Op) -> Op:
+        """Readies queries or keys."""
+        if self.head_norms:
+            heads = self.norm(f"{block}.{norm}", heads, block.head_size)
+        turns = self.rotation(block)
+        return ops.Rope(heads, block.head_size, turns) if turns else heads
+
+    @cached_property
+    def _rotation(self) -> Rotation:
+        """Left until a tensor has borne out the head size."""
+        interleaved = self.checkpoint.interleave_rope
+        return rotation(
+            self.parameters, self.head_size, self._n_ctx, interleaved=interleaved, truncate=self.truncate_yarn
+        )
+
+    def _blocks(self) -> Iterator[Block]:
+        parameters = self.parameters
+        for index in range(self.layers):
+            windowed = parameters.pattern("attention.sliding_window_pattern", self.window_period, index)
+            window = parameters.count("attention.sliding_window") if windowed else 0
+            head_size = parameters.size("attention.key_length_swa", self.head_size) if window else self.head_size
+            kv_heads = parameters.count("attention.head_count_kv", self.heads, index)
+            yield Block(index, kv_heads, head_size, parameters.count("feed_forward_length", 0, index), window)

@@ -1,206 +1,173 @@
 """How a transformers checkpoint maps to GGUF. The keys, names and row order are llama.cpp's."""
 
-import math
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass, field
-from types import MappingProxyType
-from typing import Any
+from typing import ClassVar
 
 import numpy as np
-from numpy.typing import NDArray
 
 from forerun.errors import ModelError
+from forerun.models.lazy import Lazy
+from forerun.models.rope_settings import rope_metadata, rope_settings, rope_tensors
+from forerun.models.settings import Config, Metadata, Settings
 
-Config = Mapping[str, Any]  # the contents of config.json
-Metadata = dict[str, int | float | str]
+# A module and its GGUF name, both without their layer; its weight and bias keep their suffixes. A tensor that has no
+# such suffix is named in full. Several names share out the outputs evenly.
+Names = Mapping[str, str | tuple[str, ...]]
 
-_LAYER = re.compile(r"(?<=\.)\d+(?=\.)")
+NAMES: Names = {
+    "embed_tokens": "token_embd",
+    "input_layernorm": "attn_norm",
+    "self_attn.q_proj": "attn_q",
+    "self_attn.k_proj": "attn_k",
+    "self_attn.v_proj": "attn_v",
+    "self_attn.q_norm": "attn_q_norm",
+    "self_attn.k_norm": "attn_k_norm",
+    "self_attn.o_proj": "attn_output",
+    "post_attention_layernorm": "ffn_norm",
+    "mlp.gate_proj": "ffn_gate",
+    "mlp.up_proj": "ffn_up",
+    "mlp.down_proj": "ffn_down",
+    # Experts that a checkpoint keeps one by one are stacked first, under such names as these.
+    "mlp.gate": "ffn_gate_inp",
+    "mlp.experts.gate_proj": "ffn_gate_exps.weight",
+    "mlp.experts.up_proj": "ffn_up_exps.weight",
+    "mlp.experts.down_proj": "ffn_down_exps.weight",
+    "mlp.experts.gate_up_proj": ("ffn_gate_exps.weight", "ffn_up_exps.weight"),
+    "norm": "output_norm",
+    "lm_head": "output",
+}
+GELUS = ("gelu_pytorch_tanh", "gelu_new", "gelu_fast", "gelu")
 
-# Module names, with {} for the layer. A module's weight and bias keep their suffixes.
-DENSE_TENSORS: Mapping[str, str] = MappingProxyType(
-    {
-        "model.embed_tokens": "token_embd",
-        "model.layers.{}.input_layernorm": "blk.{}.attn_norm",
-        "model.layers.{}.self_attn.q_proj": "blk.{}.attn_q",
-        "model.layers.{}.self_attn.k_proj": "blk.{}.attn_k",
-        "model.layers.{}.self_attn.v_proj": "blk.{}.attn_v",
-        "model.layers.{}.self_attn.q_norm": "blk.{}.attn_q_norm",
-        "model.layers.{}.self_attn.k_norm": "blk.{}.attn_k_norm",
-        "model.layers.{}.self_attn.o_proj": "blk.{}.attn_output",
-        "model.layers.{}.post_attention_layernorm": "blk.{}.ffn_norm",
-        "model.layers.{}.mlp.gate_proj": "blk.{}.ffn_gate",
-        "model.layers.{}.mlp.up_proj": "blk.{}.ffn_up",
-        "model.layers.{}.mlp.down_proj": "blk.{}.ffn_down",
-        "model.norm": "output_norm",
-        "lm_head": "output",
-    }
+SOURCE_NAME = re.compile(
+    r"(?P<prefix>(?:(?:model|language_model|transformer|gpt_neox)\.)*(?:(?:layers|h|blocks)\.(?P<layer>\d+)\.)?)"
+    r"(?P<module>.*?)(?P<suffix>\.weight|\.bias|)",
+    re.DOTALL,
+)
+# Other modalities, token predictors, and what old checkpoints saved although it follows from the config.
+_NOT_THE_TEXT_MODEL = re.compile(
+    r"(model\.)?(visual|vision_tower|audio_tower|embed_vision|embed_audio|multi_modal_projector|mtp)\..*"
+    r"|.*\.(rotary_emb\.inv_freq|(attn|attention)\.(masked_)?bias)"
 )
 
 
-@dataclass(frozen=True)
 class Checkpoint:
-    """One architecture's spelling in transformers. A family that differs in more than names overrides the methods."""
+    """One family's spelling in transformers. A family that differs in more than names overrides the methods."""
 
-    classes: tuple[str, ...]  # as listed under "architectures" in config.json
-    tensors: Mapping[str, str] = field(default_factory=lambda: DENSE_TENSORS)
-    interleave_rope: bool = False  # the GGUF rotates neighbouring dimensions, where transformers pairs two halves
+    classes: ClassVar[tuple[str, ...]]  # as listed under "architectures" in config.json
+    names: ClassVar[Names] = NAMES
+    defaults: ClassVar[Config] = {}  # for what config.json may leave out
+    activations: ClassVar[tuple[str, ...]] = ("silu", "swish")
+    interleave_rope = False  # the GGUF rotates neighbouring dimensions, where transformers pairs two halves
+    partial_rope = False
+    layer_norm = False  # in place of RMS norm
 
-    def metadata(self, config: Config) -> Metadata:
+    def __init__(self, config: Config) -> None:
+        if isinstance(text := config.get("text_config"), dict):
+            outer = {key: config[key] for key in ("tie_word_embeddings",) if key in config}
+            config = {**config, **text, **outer}
+        self.settings = settings = Settings(config, self.defaults)
+        self.layers, self.width = settings.count("num_hidden_layers"), settings.count("hidden_size")
+        self.heads = settings.count("num_attention_heads")
+        self.kv_heads = self.count_key_heads()
+        self.head_size = settings.count("head_dim", self.width // self.heads)
+        if self.heads % self.kv_heads:
+            counts = f"num_key_value_heads ({self.kv_heads}) must divide num_attention_heads ({self.heads})"
+            raise ModelError(f"config.json: {counts}")
+        self.tied = bool(settings.get("tie_word_embeddings"))
+
+    def count_key_heads(self) -> int:
+        return self.settings.count("num_key_value_heads", self.heads)
+
+    def metadata(self) -> Metadata:
         """The hyperparameters, under GGUF's keys less the architecture's prefix."""
-        _refuse_unsupported(config)
-        heads, kv_heads, head_dim = _heads(config)
+        settings = self.settings
+        quantization = settings.section("quantization_config")
+        if settings.get("quantization") or (
+            settings.get("quantization_config") and quantization.get("quant_method") != "mxfp4"
+        ):
+            raise ModelError("config.json has a quantization_config: convert the original, unquantised checkpoint")
+        settings.require("hidden_activation", *self.activations)
+        epsilon = "attention.layer_norm_epsilon" if self.layer_norm else "attention.layer_norm_rms_epsilon"
         return {
-            "vocab_size": _count(config, "vocab_size"),
-            "block_count": _count(config, "num_hidden_layers"),
-            "context_length": _count(config, "max_position_embeddings", 2048),
-            "embedding_length": _count(config, "hidden_size"),
-            "feed_forward_length": _count(config, "intermediate_size"),
-            "attention.head_count": heads,
-            "attention.head_count_kv": kv_heads,
-            "attention.key_length": head_dim,
-            "attention.value_length": head_dim,
-            "attention.layer_norm_rms_epsilon": _number(config, "rms_norm_eps", 1e-6),
-            "rope.dimension_count": head_dim,
-            **_rope_metadata(config),
+            "vocab_size": settings.count("vocab_size"),
+            "block_count": self.layers,
+            "context_length": settings.count("max_position_embeddings", 2048),
+            "embedding_length": self.width,
+            "feed_forward_length": settings.count("intermediate_size", 4 * self.width),
+            "attention.head_count": self.heads,
+            "attention.head_count_kv": self.kv_heads,
+            "attention.key_length": self.head_size,
+            "attention.value_length": self.head_size,
+            epsilon: settings.number("rms_norm_eps", 1e-5 if self.layer_norm else 1e-6),
+            **self.position_metadata(),
+            **self._window_metadata(),
+            **self._expert_metadata(),
         }
 
-    def rename(self, name: str) -> str:
-        """The GGUF name of a weight or bias of one of the modules in `tensors`."""
-        module, _, suffix = name.rpartition(".")
-        return self.tensors[_LAYER.sub("{}", module)].format(*_LAYER.findall(module)) + "." + suffix
+    def position_metadata(self) -> Metadata:
+        if not self.partial_rope:
+            rope_settings(self.settings).require("partial_rotary_factor", 1)
+        return rope_metadata(self.settings, self.head_size)
 
-    def shapes(self, config: Config) -> dict[str, tuple[int, ...]]:
-        """The shape of each module's weight, by the last part of its GGUF name. A bias has one entry for each row."""
-        heads, kv_heads, head_dim = _heads(config)
-        width, hidden, vocabulary = (_count(config, key) for key in ("hidden_size", "intermediate_size", "vocab_size"))
+    def derived_tensors(self) -> dict[str, Lazy]:
+        """Tensors that the GGUF holds and the checkpoint does not."""
+        return rope_tensors(self.settings, self.head_size)
+
+    def convert(self, name: str, tensor: Lazy) -> dict[str, Lazy]:
+        """What one of the checkpoint's tensors becomes, by GGUF name. Raises ValueError if its shape rules that out."""
+        targets = self.rename(name)
+        parts = tensor.split(len(targets)) if len(targets) > 1 else [tensor]
         return {
-            **dict.fromkeys(("token_embd", "output"), (vocabulary, width)),
-            **dict.fromkeys(("attn_norm", "ffn_norm", "output_norm"), (width,)),
-            **dict.fromkeys(("attn_q_norm", "attn_k_norm"), (head_dim,)),
-            **dict.fromkeys(("attn_k", "attn_v"), (kv_heads * head_dim, width)),
-            **dict.fromkeys(("ffn_gate", "ffn_up"), (hidden, width)),
-            "attn_q": (heads * head_dim, width),
-            "attn_output": (width, heads * head_dim),
-            "ffn_down": (width, hidden),
+            target: self.adapt(re.sub(r"^blk\.\d+\.", "", target), part)
+            for target, part in zip(targets, parts, strict=False)
         }
 
-    def row_order(self, name: str, config: Config) -> NDArray[np.intp] | None:
-        """For each row of the GGUF tensor `name`, the checkpoint's row that it holds; None if no row moves."""
-        heads, kv_heads, head_dim = _heads(config)
-        count = {"attn_q": heads, "attn_k": kv_heads}.get(name.split(".")[-2])
-        if count is None or not self.interleave_rope:
-            return None
-        return np.arange(count * head_dim).reshape(count, 2, head_dim // 2).swapaxes(1, 2).ravel()
+    def rename(self, name: str) -> list[str]:
+        """The GGUF names of a tensor's parts; none if the text model does not use it."""
+        if _NOT_THE_TEXT_MODEL.fullmatch(name):
+            return []
+        parts = SOURCE_NAME.fullmatch(name)
+        if not parts or not (found := self.names.get(parts["module"])):
+            raise ModelError(f"unknown tensor {name:.200}: config.json describes a model without it")
+        block = "" if parts["layer"] is None else f"blk.{parts['layer']}."
+        return [block + target + parts["suffix"] for target in ([found] if isinstance(found, str) else found)]
 
-    def derived_tensors(self, config: Config) -> dict[str, NDArray[np.float32]]:
-        """Tensors that the GGUF holds and the checkpoint does not: Llama 3's divisors of the rope frequencies."""
-        rope = _rope(config)
-        if rope["rope_type"] != "llama3":
+    def adapt(self, name: str, tensor: Lazy) -> Lazy:
+        """Changes the values or the order of a tensor, which is given by its GGUF name less its layer."""
+        heads = {"attn_q": self.heads, "attn_k": self.kv_heads}.get(name.partition(".")[0])
+        if not heads or not self.interleave_rope or tensor.shape[0] != heads * self.head_size:
+            return tensor
+        return tensor.take(np.arange(tensor.shape[0]).reshape(heads, 2, -1).swapaxes(1, 2).ravel())
+
+    def windowed_layers(self) -> list[bool]:
+        """Empty where config.json leaves that to the family."""
+        return [kind == "sliding_attention" for kind in self.settings.items("layer_types", self.layers, str)]
+
+    def _window_metadata(self) -> Metadata:
+        settings, windowed = self.settings, self.windowed_layers()
+        if (switch := settings.get("use_sliding_window")) is not None:
+            # Qwen's configs name a window even when it is switched off, or starts past the last layer.
+            first = settings.get("max_window_layers", 28)
+            if switch and (any(windowed) if windowed else not isinstance(first, int) or first < self.layers):
+                raise ModelError("config.json: use_sliding_window is not supported")
             return {}
-        head_dim = _heads(config)[2]
-        low, high = _number(rope, "low_freq_factor", 1), _number(rope, "high_freq_factor", 4)
-        if low >= high:
-            raise ModelError("config.json: low_freq_factor must be below high_freq_factor")
-        frequencies = _number(rope, "rope_theta", 10000) ** (-np.arange(0, head_dim, 2) / head_dim)
-        turns = _count(rope, "original_max_position_embeddings") * frequencies / (2 * math.pi)
-        kept = np.interp(turns, [low, high], [1 / _number(rope, "factor"), 1])
-        return {"rope_freqs.weight": (1 / kept).astype(np.float32)}
-
-
-def _number(config: Config, key: str, default: float | None = None) -> float:
-    value = default if config.get(key) is None else config[key]
-    if value is None:
-        raise ModelError(f"config.json lacks {key}")
-    if isinstance(value, bool) or not isinstance(value, int | float) or not 0 < value < 1e38:
-        raise ModelError(f"config.json: {key} must be a positive number, not {value!r}")
-    return float(value)
-
-
-def _count(config: Config, key: str, default: int | None = None) -> int:
-    value = _number(config, key, default)
-    if not value.is_integer() or value >= 2**31:
-        raise ModelError(f"config.json: {key} must be a whole number below 2**31, not {value:g}")
-    return int(value)
-
-
-def _heads(config: Config) -> tuple[int, int, int]:
-    """The number of query heads, the number of key heads, and the width of one."""
-    heads = _count(config, "num_attention_heads")
-    kv_heads = _count(config, "num_key_value_heads", heads)
-    head_dim = _count(config, "head_dim", _count(config, "hidden_size") // heads)
-    if heads % kv_heads:
-        raise ModelError(f"config.json: num_key_value_heads ({kv_heads}) must divide num_attention_heads ({heads})")
-    if head_dim % 2:
-        raise ModelError(f"config.json: head_dim must be even, not {head_dim}")
-    return heads, kv_heads, head_dim
-
-
-def _refuse_unsupported(config: Config) -> None:
-    """Stops at settings that change the arithmetic and that the GGUF would not record."""
-    if config.get("quantization_config") or config.get("quantization"):
-        raise ModelError("config.json has a quantization_config: convert the original, unquantised checkpoint")
-    if (activation := config.get("hidden_act", "silu")) not in ("silu", "swish"):
-        raise ModelError(f"config.json: hidden_act {activation!r} is not supported, only 'silu'")
-    if config.get("rope_interleaved"):
-        raise ModelError("config.json: rope_interleaved is not supported")
-    # Qwen's configs name a window even when it is switched off, or starts past the last layer.
-    if config.get("use_sliding_window") and config.get("sliding_window", 4096) is not None:
-        first_windowed, layer_types = config.get("max_window_layers", 28), config.get("layer_types")
-        if isinstance(layer_types, list):
-            windowed = "sliding_attention" in layer_types
-        else:
-            windowed = not isinstance(first_windowed, int) or first_windowed < _count(config, "num_hidden_layers")
+        if not settings.get("sliding_window") or (windowed and not any(windowed)):
+            return {}
+        metadata = settings.counts({"attention.sliding_window": "sliding_window"})
         if windowed:
-            raise ModelError("config.json: use_sliding_window is not supported")
+            period = [*windowed, False].index(False) + 1
+            regular = windowed == [(layer + 1) % period != 0 for layer in range(self.layers)]
+            metadata["attention.sliding_window_pattern"] = period if regular else windowed
+        elif settings.get("sliding_window_pattern"):
+            metadata["attention.sliding_window_pattern"] = settings.count("sliding_window_pattern")
+        return metadata
 
-
-def _rope(config: Config) -> Config:
-    """The rope settings in transformers 5's spelling, which gathers what earlier versions kept in several places."""
-    given = config.get("rope_scaling") or config.get("rope_parameters") or {}
-    if not isinstance(given, dict) or any(isinstance(value, dict) for value in given.values()):
-        raise ModelError("config.json: rope_scaling or rope_parameters must be one set of settings for all layers")
-    rope = {
-        "rope_type": given.get("type", "default"),
-        "rope_theta": config.get("rope_theta"),
-        "partial_rotary_factor": config.get("partial_rotary_factor"),
-        "original_max_position_embeddings": config.get("max_position_embeddings"),
-        **given,
-    }
-    if "original_max_position_embeddings" in config:
-        rope["original_max_position_embeddings"] = config["original_max_position_embeddings"]
-    return rope
-
-
-def _rope_metadata(config: Config) -> Metadata:
-    rope = _rope(config)
-    if _number(rope, "partial_rotary_factor", 1) != 1:
-        raise ModelError("config.json: partial_rotary_factor is not supported")
-    base: Metadata = {"rope.freq_base": _number(rope, "rope_theta", 10000)}
-    match rope["rope_type"]:
-        case "default" | "llama3":
-            return base
-        case "linear":
-            return base | {"rope.scaling.type": "linear", "rope.scaling.factor": _number(rope, "factor")}
-        case "yarn":
-            return base | _yarn_metadata(rope, _count(config, "max_position_embeddings", 2048))
-    raise ModelError(f"config.json: rope type {rope['rope_type']!r} is not supported, only linear, yarn and llama3")
-
-
-def _yarn_metadata(rope: Config, context_length: int) -> Metadata:
-    if not rope.get("truncate", True):
-        raise ModelError("config.json: YaRN with truncate set to false is not supported")
-    original = _count(rope, "original_max_position_embeddings")
-    factor = _number(rope, "factor", context_length / original)
-    metadata: Metadata = {
-        "rope.scaling.type": "yarn",
-        "rope.scaling.factor": factor,
-        "rope.scaling.original_context_length": original,
-    }
-    if rope.get("mscale") and rope.get("mscale_all_dim"):  # another way to state attention_factor, which wins
-        above, below = (1 + 0.1 * _number(rope, key) * math.log(max(factor, 1)) for key in ("mscale", "mscale_all_dim"))
-        metadata["rope.scaling.yarn_attn_factor"] = above / below
-    for key, target in (("attention_factor", "attn_factor"), ("beta_fast", "beta_fast"), ("beta_slow", "beta_slow")):
-        if rope.get(key):
-            metadata[f"rope.scaling.yarn_{target}"] = _number(rope, key)
-    return metadata
+    def _expert_metadata(self) -> Metadata:
+        settings = self.settings
+        if not settings.get("num_experts"):
+            return {}
+        settings.require("norm_topk_prob", True)
+        hidden = settings.count("moe_intermediate_size", settings.get("intermediate_size"))
+        counts = settings.counts({"expert_count": "num_experts", "expert_used_count": "num_experts_per_tok"})
+        return counts | {"expert_feed_forward_length": hidden}

@@ -1,17 +1,20 @@
-"""Llama, and the many models with its layout."""
+"""Llama, and the many models with its layout: Mistral has a window, and Mixtral has experts."""
 
-from forerun.graph.ops import Op
 from forerun.models.blocks import Architecture
-from forerun.models.checkpoint import Checkpoint
+from forerun.models.checkpoint import NAMES, Checkpoint
+
+
+class LlamaCheckpoint(Checkpoint):
+    classes = ("LlamaForCausalLM", "MistralForCausalLM", "MixtralForCausalLM")
+    names = {
+        **NAMES,
+        "block_sparse_moe.gate": "ffn_gate_inp",
+        "block_sparse_moe.experts.w1": "ffn_gate_exps.weight",
+        "block_sparse_moe.experts.w2": "ffn_down_exps.weight",
+        "block_sparse_moe.experts.w3": "ffn_up_exps.weight",
+    }
+    interleave_rope = True
 
 
 class Llama(Architecture):
-    checkpoint = Checkpoint(classes=("LlamaForCausalLM",), interleave_rope=True)
-
-    def forward(self) -> Op:
-        x = self.embed()
-        for layer in range(self.layers):
-            block = f"blk.{layer}"
-            x += self.attention(block, self.norm(f"{block}.attn_norm", x))
-            x += self.feed_forward(block, self.norm(f"{block}.ffn_norm", x))
-        return self.logits(self.norm("output_norm", x))
+    checkpoint = LlamaCheckpoint

@@ -3,12 +3,22 @@
 import logging
 import math
 
+import numpy as np
+
 from forerun.errors import ModelError
 from forerun.formats.gguf import GGUFFile, Tensor
 from forerun.graph.ops import Floats
 
 _log = logging.getLogger(__name__)
 _MAX_SIZE = 2**24  # far above any real width, count or context, and far below what the native core's ints hold
+
+
+class TensorError(ModelError):
+    """A tensor is missing, or has not the shape that is expected."""
+
+    def __init__(self, message: str, name: str, expected: tuple[int, ...]) -> None:
+        super().__init__(message)
+        self.name, self.expected = name, expected
 
 
 class Parameters:
@@ -30,6 +40,25 @@ class Parameters:
             raise self.error(f"{key} is {value}, but must be from 1 to {_MAX_SIZE}")
         return value
 
+    def count(self, key: str, default: int = 0, layer: int | None = None) -> int:
+        """A size that may be 0. With a layer, the file may list one for each."""
+        key = f"{self._file.architecture}.{key}"
+        listed = self._listed(key, layer)
+        value = self._file.get(key, int, default) if listed is None else listed
+        if not 0 <= value <= _MAX_SIZE:
+            raise self.error(f"{key} is {value}, but must be from 0 to {_MAX_SIZE}")
+        return value
+
+    def pattern(self, key: str, period: int, layer: int) -> bool:
+        """A flag for each layer. In place of a list, a file may say that every so many-th is false; 0 for none."""
+        if (listed := self._listed(f"{self._file.architecture}.{key}", layer)) is not None:
+            return bool(listed)
+        period = self.count(key, period)
+        return not period or (layer + 1) % period != 0
+
+    def flag(self, key: str, default: bool) -> bool:
+        return self._file.get(f"{self._file.architecture}.{key}", bool, default)
+
     def number(self, key: str, default: float | None = None) -> float:
         """A positive number. Files say 0 for one that they leave to the default."""
         key = f"{self._file.architecture}.{key}"
@@ -47,18 +76,39 @@ class Parameters:
     def tensor(self, name: str, *shape: int | None) -> Tensor:
         """The named tensor, which must have this shape. None matches any size."""
         if name not in self:
-            raise self.error(f"tensor {name} is missing")
+            raise TensorError(f"{self._file.path}: tensor {name} is missing", name, ())
         tensor = self._file.tensors[name]
-        expected = tuple(want or have for want, have in zip(shape, (*tensor.shape, 1), strict=False))
+        expected = tuple(want or have for want, have in zip(shape, (*tensor.shape, 1, 1), strict=False))
         if tensor.shape != expected or not all(0 < size <= _MAX_SIZE for size in expected):
-            raise self.error(f"tensor {name} has shape {tensor.shape}, but the model needs {expected}")
-        self._unused.pop(name, None)
+            cause = f"tensor {name} has shape {tensor.shape}, but the model needs {expected}"
+            raise TensorError(f"{self._file.path}: {cause}", name, expected)
+        self.ignore(name)
         return tensor
 
     def vector(self, name: str, length: int) -> Floats:
-        return self.tensor(name, length).to_float().copy()
+        as_a_row = name in self and self._file.tensors[name].shape == (1, length)
+        return self.tensor(name, *[1] * as_a_row, length).to_float().flatten()
+
+    def optional(self, name: str, *shape: int) -> Floats | None:
+        return self.tensor(name, *shape).to_float().copy() if name in self else None
+
+    def ignore(self, name: str) -> None:
+        """Keeps a tensor out of `unused`."""
+        self._unused.pop(name, None)
+
+    @property
+    def unused(self) -> list[str]:
+        return list(self._unused)
 
     def report_unused(self) -> None:
         if self._unused:
             first = next(iter(self._unused))
             _log.warning("skipped %d tensors that the text model does not use, such as %r", len(self._unused), first)
+
+    def _listed(self, key: str, layer: int | None) -> int | None:
+        values = self._file.metadata.get(key)
+        if layer is None or not isinstance(values, np.ndarray):
+            return None
+        if values.dtype.kind not in "biu" or layer >= len(values):
+            raise self.error(f"{key} must list a whole number for each layer")
+        return int(values[layer])

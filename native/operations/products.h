@@ -1,0 +1,111 @@
+// What dense and expert products share: activations in tiles, and the cutting of a product into tasks.
+#pragma once
+
+#include <algorithm>
+
+#include "matrix.h"
+
+namespace forerun {
+
+// Some rows, as one weight type's tiles want them.
+struct Prepared {
+    const WeightKernels* kernels;
+    int blocks;
+    int rows = 0, tiles = 0, tile_rows = 0;
+    uint8_t* data = nullptr;
+
+    // Returns the bytes that `data` needs.
+    size_t arrange(int count) {
+        rows = count;
+        tile_rows = streamed() ? divide_up(rows, divide_up(rows, kernels->streamed_tile_rows))  //
+                               : kernels->blocked_tile_rows;
+        tiles = divide_up(rows, tile_rows);
+        return align_up(tiles * tile_bytes());
+    }
+    bool streamed() const { return rows <= kStreamedRows; }
+    size_t block_stride() const { return kernels->activation_bytes * tile_rows; }
+    size_t tile_bytes() const { return block_stride() * blocks; }
+
+    // The last row also fills up its tile: stale bytes could read as subnormals, which are slow.
+    void write(int row, const float* x) const {
+        for (const int end = row + 1 < rows ? row + 1 : tiles * tile_rows; row < end; ++row) {
+            uint8_t* first = data + row / tile_rows * tile_bytes() + row % tile_rows * kernels->activation_bytes;
+            kernels->prepare(x, blocks, first, block_stride());
+        }
+    }
+};
+
+// One task's share of a product.
+struct Patch {
+    int panel, panels, row, rows;
+
+    int column() const { return panel * kPanel; }
+    int columns(const Matrix& matrix) const { return std::min(panels * kPanel, matrix.outputs() - column()); }
+
+    // Returns the stride between the panels of `sums`.
+    size_t multiply(const Matrix& matrix, const Prepared& x, float* sums, uint8_t* packing) const {
+        const int tiles = divide_up(rows, x.tile_rows);
+        matrix.kernels().multiply({.panels = matrix.panels(panel, panels, packing),
+                                   .panel_count = panels,
+                                   .blocks = x.blocks,
+                                   .activations = x.data + row / x.tile_rows * x.tile_bytes(),
+                                   .tiles = tiles,
+                                   .tile_rows = x.tile_rows,
+                                   .streamed = x.streamed(),
+                                   .sums = sums});
+        return tiles * x.tile_rows * kPanel;
+    }
+};
+
+// How a product, and its gate's if it has one, is cut into patches.
+class Tasks {
+  public:
+    Tasks() = default;
+    // The product has `threads` to itself, or 0 if many others run beside it.
+    Tasks(const Matrix& matrix, const Matrix* gate, int rows, int threads)
+        : all_panels_(matrix.panel_count()), all_rows_(rows) {
+        const int row_blocks = divide_up(rows, kBlockedRows);
+        rows_ = round_up(divide_up(rows, row_blocks), kWholeTiles);
+        if (rows <= kStreamedRows) {
+            panels_ = static_cast<int>(1 + kStreamedTaskBytes / matrix.panel_bytes());
+        } else {
+            panels_ = all_panels_ * row_blocks >= 8 * kBlockedPanels * threads ? kBlockedPanels : kPanelStep;
+        }
+        across_ = divide_up(all_panels_, panels_);
+        packing_bytes_ = std::max(matrix.scratch_bytes(panels_), gate ? gate->scratch_bytes(panels_) : 0);
+    }
+
+    int count() const { return across_ * divide_up(all_rows_, rows_); }
+    size_t scratch_bytes() const { return 2 * sums_size() * sizeof(float) + packing_bytes_; }
+
+    Patch operator[](int task) const {
+        const int panel = task % across_ * panels_, row = task / across_ * rows_;
+        return {panel, std::min(panels_, all_panels_ - panel), row, std::min(rows_, all_rows_ - row)};
+    }
+
+    // Multiplies a patch. The caller completes the result with where the rows go.
+    Epilogue multiply(const Patch& patch, const Matrix& matrix, const Prepared& x, const Matrix* gate,
+                      const Prepared* gate_x, uint8_t* scratch) const {
+        float *sums = reinterpret_cast<float*>(scratch), *gates = sums + sums_size();
+        uint8_t* packing = reinterpret_cast<uint8_t*>(gates + sums_size());
+        return {.sums = sums,
+                .gates = gate ? gates : nullptr,
+                .sums_stride = patch.multiply(matrix, x, sums, packing),
+                .gates_stride = gate ? patch.multiply(*gate, *gate_x, gates, packing) : 0,
+                .rows = patch.rows,
+                .columns = patch.columns(matrix)};
+    }
+
+  private:
+    // A blocked task's sums and its chunk of activations should stay in the second-level cache.
+    static constexpr int kBlockedPanels = 8, kBlockedRows = 264;
+    static constexpr int kWholeTiles = 24;                  // a multiple of every blocked tile's rows
+    static constexpr size_t kStreamedTaskBytes = 32 << 10;  // a few microseconds, so that the threads finish together
+
+    size_t sums_size() const { return static_cast<size_t>(panels_) * rows_ * kPanel; }
+
+    int all_panels_ = 0, all_rows_ = 0, panels_ = 0, rows_ = 1, across_ = 0;
+    size_t packing_bytes_ = 0;
+};
+
+}  // namespace forerun

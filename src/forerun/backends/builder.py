@@ -1,0 +1,146 @@
+"""Describes a program to the native executor."""
+
+import numpy as np
+
+from forerun import _native
+from forerun.backends.fusion import ExpertProducts, Products, Stage, fuse, results
+from forerun.backends.weights import Matrices
+from forerun.formats.gguf import Tensor
+from forerun.graph import ops
+from forerun.graph.backend import BackendOptions, Observer
+from forerun.graph.ops import Floats, Op
+from forerun.graph.program import Program
+
+_NEED_ALL_ROWS = ops.Embed | ops.Cells | ops.Convolution | ops.DeltaRule
+
+
+class Builder:
+    """Gives each value a buffer, which is used again after the value's last reader, and appends the operations."""
+
+    def __init__(self, executor: _native.Executor, program: Program, options: BackendOptions) -> None:
+        self._executor, self._program, self._options = executor, program, options
+        self._matrices = Matrices(executor, program, options.repack)
+        self._buffers: dict[Op, int] = {}
+        self._layers: dict[Op, int] = {}
+        self._turns: dict[ops.Rotation, int] = {}
+
+    def build(self) -> None:
+        stages = fuse(self._program, norms=not self._options.observer)
+        last_read = {value: index for index, stage in enumerate(stages) for value in stage.inputs}
+        # After this stage no row affects another, so only the rows that want logits go on.
+        last_mixing = max(index for index, stage in enumerate(stages) if isinstance(stage, _NEED_ALL_ROWS))
+        logits, spare = self._program.ops[-1], dict[int, list[int]]()
+        for index, stage in enumerate(stages):
+            for value in filter(_takes_a_buffer, results(stage)):
+                if value is not logits:
+                    unused = spare.get(value.width)
+                    self._buffers[value] = unused.pop() if unused else self._executor.buffer(value.width)
+            if self._options.observer:
+                self._observe(stage, self._options.observer)
+            self._append(stage)
+            for value in filter(_takes_a_buffer, dict.fromkeys(stage.inputs)):
+                if last_read[value] == index:
+                    spare.setdefault(value.width, []).append(self._buffers.pop(value))
+            if index == last_mixing:
+                live = [*self._buffers.values(), *self._turns.values()]
+                self._buffers[logits] = self._executor.select_outputs(live, logits.width)
+
+    def _append(self, stage: Stage) -> None:
+        executor, at = self._executor, self._buffers
+        match stage:
+            case Products():
+                self._append_products(stage)
+            case ExpertProducts(result, product, gate, function):
+                ups, gating = ((self._matrices.experts(op), op.bias) if op else ([], None) for op in (product, gate))
+                name = _name(_weights(stage))
+                executor.expert_product(name, at[product.x], at[product.route], ups, gating, function, at[result])
+            case ops.Embed(table, scale, first):
+                executor.embed(self._matrices[table], scale, first, at[stage])
+            case ops.EmbedPositions(table):
+                executor.embed_positions(self._matrices[table], at[stage])
+            case ops.Constant(values):
+                at[stage] = executor.constant(values)
+            case ops.Columns(x, first, size, period):
+                executor.columns(at[x], first, size, period, at[stage])
+            case ops.Norm(x):
+                executor.norm(at[x], _fields(stage), at[stage])
+            case ops.Rope(x, head_size, rotation):
+                executor.rope(at[x], self._turns_of(rotation), head_size, rotation.interleaved, at[stage])
+            case ops.Cells(key, value, head_size):
+                types = self._options.key_type, self._options.value_type
+                self._layers[stage] = executor.store(at[key], at[value], head_size, *types)
+            case ops.Attention(query, cells, scale, window, cap, slopes, sinks):
+                executor.attention(at[query], self._layers[cells], scale, window, cap, slopes, sinks, at[stage])
+            case ops.Convolution(x, weights):
+                executor.convolution(at[x], weights, at[stage])
+            case ops.DeltaRule(value, query, key, step, strength, rates, key_size):
+                executor.delta_rule(at[query], at[key], at[value], at[step], at[strength], rates, key_size, at[stage])
+            case ops.Route(scores, _, scales):
+                executor.route(at[scores], scales, at[stage])
+            case ops.Blend(x, route):
+                executor.blend(at[x], at[route], at[stage])
+            case ops.Apply(x, function):
+                executor.apply(at[x], function, at[stage])
+            case ops.Gated(gates, up, function):
+                executor.gated(at[gates], at[up], function, at[stage])
+            case ops.Add(left, right):
+                executor.add(at[left], at[right], at[stage])
+            case _:
+                raise NotImplementedError(type(stage).__name__)
+
+    def _turns_of(self, rotation: ops.Rotation) -> int:
+        if rotation not in self._turns:
+            self._turns[rotation] = self._executor.buffer(4 * len(rotation.frequencies))
+            self._executor.rope_turns(rotation.frequencies, rotation.scale, rotation.interleaved, self._turns[rotation])
+        return self._turns[rotation]
+
+    def _append_products(self, stage: Products) -> None:
+        at, matrices = self._buffers, self._matrices
+        projections = [
+            (
+                matrices[p.product.weight],
+                at[p.result],
+                p.product.bias,
+                at[p.residual] if p.residual else None,
+                matrices[p.gate.weight] if p.gate else None,
+                p.function,
+            )
+            for p in stage.projections
+        ]
+        norm = _fields(stage.norm) if stage.norm else None
+        self._executor.matmul(_name(_weights(stage)), at[stage.x], norm, projections)
+
+    def _observe(self, stage: Stage, observer: Observer) -> None:
+        if not isinstance(stage, Products | ExpertProducts):
+            return
+        weights = _weights(stage)
+
+        def show(x: Floats, routes: Floats | None = None) -> None:
+            experts = None
+            if routes is not None:
+                experts = routes[:, : routes.shape[1] // 2].astype(np.intp).ravel()
+                x = x.reshape(-1, weights[0].shape[-1])
+                x = x.repeat(len(experts) // len(x), axis=0)
+            for weight in weights:
+                observer(weight, x, experts)
+
+        inputs = [stage.x] if isinstance(stage, Products) else stage.inputs
+        self._executor.observe([self._buffers[value] for value in inputs], show)
+
+
+def _takes_a_buffer(value: Op) -> bool:
+    return not isinstance(value, ops.Cells | ops.Constant)
+
+
+def _fields(norm: ops.Norm) -> tuple[Floats, float, bool, Floats | None]:
+    return norm.weight, norm.epsilon, norm.centred, norm.bias
+
+
+def _weights(stage: Products | ExpertProducts) -> list[Tensor]:
+    parts = stage.projections if isinstance(stage, Products) else [stage]
+    return list(dict.fromkeys(op.weight for part in parts for op in (part.gate, part.product) if op))
+
+
+def _name(weights: list[Tensor]) -> str:
+    """What a profile calls a stage."""
+    return "+".join(weight.name.removesuffix(".weight").rpartition(".")[2] for weight in weights)

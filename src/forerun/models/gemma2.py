@@ -1,0 +1,55 @@
+"""Gemma 2: a norm after each branch too, a window in every other layer, and capped scores and logits."""
+
+from typing import ClassVar
+
+import numpy as np
+
+from forerun.graph import ops
+from forerun.graph.ops import Function, Op
+from forerun.models.blocks import Architecture, Block
+from forerun.models.checkpoint import GELUS, NAMES, Checkpoint
+from forerun.models.lazy import Lazy
+from forerun.models.settings import Metadata
+
+
+class Gemma2Checkpoint(Checkpoint):
+    classes: ClassVar[tuple[str, ...]] = ("Gemma2ForCausalLM",)
+    names = {
+        **NAMES,
+        "post_attention_layernorm": "post_attention_norm",
+        "pre_feedforward_layernorm": "ffn_norm",
+        "post_feedforward_layernorm": "post_ffw_norm",
+    }
+    defaults = {"tie_word_embeddings": True, "head_dim": 256, "sliding_window": 4096, "query_pre_attn_scalar": 256}
+    activations = GELUS
+    norm_offset = 1.0  # what the model adds to a norm's stored weights
+
+    def metadata(self) -> Metadata:
+        self.settings.require("use_bidirectional_attention", False, "vision")
+        caps = self.settings.numbers_if_set({key: key for key in ("attn_logit_softcapping", "final_logit_softcapping")})
+        return super().metadata() | caps | {"attention.scale": self.settings.number("query_pre_attn_scalar") ** -0.5}
+
+    def adapt(self, name: str, tensor: Lazy) -> Lazy:
+        return tensor.map(lambda weight: weight + np.float32(self.norm_offset)) if "norm" in name else tensor
+
+
+class Gemma2(Architecture):
+    checkpoint = Gemma2Checkpoint
+    activation = Function("gelu")
+    window_period = 2
+    largest_layers = 46  # of the 27B model, whose scale differs and is not in llama.cpp's files
+
+    def embed(self) -> Op:
+        return ops.Embed(self.table, self.width**0.5)
+
+    def layer(self, block: Block, x: Op) -> Op:
+        x += self.norm(f"{block}.post_attention_norm", self.attention(block, self.norm(f"{block}.attn_norm", x)))
+        return x + self.norm(f"{block}.post_ffw_norm", self.feed_forward(block, x))
+
+    def feed_forward(self, block: Block, x: Op) -> Op:
+        return self.dense(block, self.norm(f"{block}.ffn_norm", x), block.hidden_width)
+
+    @property
+    def attention_scale(self) -> float:
+        size = self.width / self.heads if self.layers == self.largest_layers else self.head_size
+        return self.parameters.number("attention.scale", size**-0.5)

@@ -1,0 +1,44 @@
+"""Qwen3.5: most layers are recurrent, by the gated delta rule. The others attend, with a gate on the result."""
+
+import numpy as np
+
+from forerun.graph import ops
+from forerun.graph.ops import Function, Op
+from forerun.models.blocks import Architecture, Block
+from forerun.models.checkpoint import NAMES, Checkpoint
+from forerun.models.delta_net import DELTA_NET_NAMES, adapt_delta_net, delta_net, delta_net_metadata
+from forerun.models.lazy import Lazy
+from forerun.models.rope_settings import rope_settings
+from forerun.models.settings import Metadata
+
+
+class Qwen35Checkpoint(Checkpoint):
+    classes = ("Qwen3_5ForCausalLM", "Qwen3_5ForConditionalGeneration")
+    names = {**NAMES, **DELTA_NET_NAMES, "post_attention_layernorm": "post_attention_norm"}
+    defaults = {"partial_rotary_factor": 0.25}
+    partial_rope = True
+
+    def metadata(self) -> Metadata:
+        # For text the parts of a position are equal, so the sections make no difference to it.
+        rope = rope_settings(self.settings)
+        sections = rope.items("mrope_section", 3, int) or [11, 11, 10]
+        return super().metadata() | delta_net_metadata(self) | {"rope.dimension_sections": [*sections, 0]}
+
+    def adapt(self, name: str, tensor: Lazy) -> Lazy:
+        if name.endswith("norm.weight") and name != "ssm_norm.weight":
+            return tensor.map(lambda weight: weight + np.float32(1))
+        return adapt_delta_net(self, name, tensor)
+
+
+class Qwen35(Architecture):
+    checkpoint = Qwen35Checkpoint
+    ffn_norm = "post_attention_norm"
+    head_norms = True
+
+    def attention(self, block: Block, x: Op) -> Op:
+        if any(f"{block}.{name}.weight" in self.parameters for name in ("ssm_conv1d", "ssm_out")):
+            return delta_net(self, block, x)
+        queries_and_gates, key, value = self.queries_keys_values(block, x, 2 * self.heads * block.head_size)
+        query, gate = queries_and_gates.split(block.head_size, block.head_size)
+        mixed = self.attend(block, query, self.store(block, key, value))
+        return self.linear(f"{block}.attn_output", ops.Gated(gate, mixed, Function("sigmoid")), self.width)
