@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 import torch
 from huggingface_hub import constants
-from safetensors.torch import load
+from safetensors.torch import load, save
 
 from forerun.errors import ForerunError, ModelError
 from forerun.formats.gguf import GGUFFile
@@ -61,6 +61,16 @@ def test_the_convert_command_keeps_nothing_of_a_download(hub, cache, checkpoint_
     assert forerun("convert", "org/tiny", "--outtype", "q8_0").stdout == "tiny-Q8_0.gguf\n"
     assert stored(cache) == []
     assert Path("tiny-Q8_0.gguf").read_bytes() == resolve("org/tiny").read_bytes()
+
+
+def test_an_adapter_needs_none_of_its_base_models_weights(hub, checkpoint_files, forerun):
+    module = "base_model.model.model.layers.0.self_attn.q_proj"
+    factors = {f"{module}.lora_A.weight": torch.ones(2, 64), f"{module}.lora_B.weight": torch.ones(64, 2)}
+    settings = b'{"lora_alpha": 4, "base_model_name_or_path": "org/tiny"}'
+    hub.repositories["org/tiny"] = checkpoint_files
+    hub.repositories["org/lora"] = {"adapter_config.json": settings, "adapter_model.safetensors": save(factors)}
+    assert forerun("convert", "org/lora").stdout == "lora-F32.gguf\n"
+    assert [name for name in hub.downloads if "safetensors" in name] == ["adapter_model.safetensors"]
 
 
 def test_a_cached_model_makes_no_request(hub, checkpoint_files):

@@ -11,10 +11,12 @@ from gguf import GGMLQuantizationType as WeightType
 
 from forerun.cli.options import at_least
 from forerun.convert import read_checkpoint
+from forerun.convert.adapter import named_base, read_adapter
+from forerun.convert.folder import ADAPTER_CONFIG, holds_only_adapter, read_json
 from forerun.convert.ggml import Unrecorded, read_ggml
-from forerun.convert.source import Source
+from forerun.convert.source import Source, files_in
 from forerun.convert.writing import Recipe, Split, parse_outtype, write_model
-from forerun.errors import InputError, ModelError
+from forerun.errors import ForerunError, InputError, ModelError
 from forerun.hub.names import parse_name
 from forerun.hub.sources import downloaded
 from forerun.quantize.recipes import choose_types
@@ -36,7 +38,12 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("source", metavar="SRC", help="a folder or org/repo with a checkpoint or an adapter, or an old GGML file")
     add("-o", "--outfile", type=Path, default=Path(), help="a file, or a folder for NAME-TYPE.gguf (this one)")
-    add("--outtype", default="auto", metavar="TYPE", help="f32, f16, bf16, q8_0, q4_k_m... (auto: as near as 16 bits)")
+    add(
+        "--outtype",
+        default="auto",
+        metavar="TYPE",
+        help="f32, f16, bf16, q8_0, q4_k_m... (auto: 16 bits; f32 for adapters)",
+    )
     add("--model-name", metavar="NAME", help="the name to store (that of SRC)")
     add("--vocab-only", action="store_true", help="write no tensors")
     add("--dry-run", action="store_true", help="check SRC and list the tensors, but write nothing")
@@ -44,6 +51,8 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add("--split-max-size", type=_size, default=0, metavar="N[K|M|G]", help="most bytes of tensors in a file")
     add("--split-max-tensors", type=at_least(0), default=0, metavar="N", help="most tensors in a file")
     add("--no-tensor-first-split", action="store_true", help="keep the first file for the metadata alone")
+    add = parser.add_argument_group("LoRA adapters").add_argument
+    add("--base", "--base-model-id", metavar="MODEL", help="a folder or org/repo with the base model's config.json")
     add = parser.add_argument_group("GGML, GGMF and GGJT files").add_argument
     add("--gqa", type=at_least(1), metavar="N", help="query heads for each key head (from the shapes)")
     add("--eps", type=_epsilon, help="of the norms: 1e-6 for LLaMA 1, 1e-5 for Llama 2 (5e-6)")
@@ -62,13 +71,15 @@ def run(args: argparse.Namespace) -> None:
                 "the tensors of a file are copied as they are: leave out --outtype, and quantize afterwards"
             )
         name = args.model_name or (path.stem if path.is_file() else path.resolve().name)
-        source = _read(path, name, args)
+        source = _read(path, name, args, downloads)
         if args.vocab_only:
             recipe, source = None, replace(source, tensors=(), outtype="vocab")
         elif path.is_dir():
             recipe = recipe or parse_outtype(source.outtype)
         outfile = _outfile(args.outfile, name, recipe.name if recipe else source.outtype)
         split = Split(args.split_max_size, args.split_max_tensors, (0,) if args.no_tensor_first_split else ())
+        if source.writer.kv_data[0]["general.type"].value == "adapter" and split != Split():
+            raise InputError("an adapter is always one file: leave out the options for shards")
         if args.dry_run:
             _describe(source, recipe, split, outfile)
             return
@@ -91,13 +102,26 @@ def _local(name: str, downloads: ExitStack, *, weights: bool) -> Path:
     return source
 
 
-def _read(path: Path, name: str, args: argparse.Namespace) -> Source:
+def _read(path: Path, name: str, args: argparse.Namespace, downloads: ExitStack) -> Source:
     unrecorded = {field.name: getattr(args, field.name) for field in fields(Unrecorded)}
+    if args.base and not (path / ADAPTER_CONFIG).exists():
+        raise InputError(f"--base is only for adapters, and {args.source} has no {ADAPTER_CONFIG}")
     if not path.is_dir():
         return read_ggml(path, name, Unrecorded(**unrecorded))
     if given := [key for key, value in unrecorded.items() if value is not None]:
         raise InputError(f"--{given[0].replace('_', '-')} is only for GGML, GGMF and GGJT files")
-    return read_checkpoint(path, name, vocab_only=args.vocab_only)
+    if not args.base and not holds_only_adapter([file.name for file in path.iterdir()]):
+        return read_checkpoint(path, name, vocab_only=args.vocab_only)
+    if args.vocab_only:
+        raise InputError("an adapter has no vocabulary: leave out --vocab-only")
+    base = args.base or named_base(path)
+    try:
+        folder = path if base == args.source else _local(base, downloads, weights=False)
+        config = read_json(folder / "config.json")
+    except ForerunError as error:
+        raise ModelError(f"--base must name a folder or org/repo with the base model's config.json: {error}") from error
+    adapter = read_adapter(path, name, config)
+    return replace(adapter, files=[*adapter.files, *files_in(folder)])
 
 
 def _outfile(given: Path, name: str, outtype: str) -> Path:

@@ -38,7 +38,7 @@ def convert(source: Path, outfile: Path, outtype: str = "Q8_0") -> None:
 def read_checkpoint(folder: Path, name: str, *, vocab_only: bool = False) -> Source:
     """With `vocab_only`, the folder need not hold any weights."""
     config = read_json(folder / "config.json")
-    architecture, checkpoint = _find_architecture(config)
+    architecture, checkpoint = find_architecture(config)
     metadata = checkpoint.metadata()
     weights = None if vocab_only else Weights(folder)
     tensors = plan_tensors(weights, architecture, checkpoint) if weights else []
@@ -54,10 +54,10 @@ def read_checkpoint(folder: Path, name: str, *, vocab_only: bool = False) -> Sou
 def check_config(source: Path) -> None:
     """Raises what `convert` would about config.json, so that nobody downloads weights that cannot be used."""
     config = read_json(source / "config.json")
-    _find_architecture(config)[1].metadata()
+    find_architecture(config)[1].metadata()
 
 
-def _find_architecture(config: Config) -> tuple[str, Checkpoint]:
+def find_architecture(config: Config) -> tuple[str, Checkpoint]:
     known = {
         class_name: (name, architecture.checkpoint)
         for name, architecture in architectures().items()

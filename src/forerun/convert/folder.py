@@ -1,7 +1,7 @@
 """Reading the files of a checkpoint's folder. Every fault in one becomes a ModelError that names it."""
 
 import json
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -21,6 +21,8 @@ WEIGHT_FILES = (
     "pytorch_model.bin",
     "pytorch_model.bin.index.json",
 )
+ADAPTER_CONFIG = "adapter_config.json"
+ADAPTER_FILES = ("adapter_model.safetensors", "adapter_model.bin")
 TOKENIZER_FILES = (
     "tokenizer.json",
     "tokenizer.model",
@@ -32,6 +34,11 @@ TOKENIZER_FILES = (
     "chat_template.jinja",
     "chat_template.json",
 )
+
+
+def holds_only_adapter(names: Collection[str]) -> bool:
+    """A merged model's folder often keeps its adapter too."""
+    return ADAPTER_CONFIG in names and not any(name in names for name in WEIGHT_FILES)
 
 
 def require(path: Path) -> None:

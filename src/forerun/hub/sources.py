@@ -67,13 +67,19 @@ def from_folder(folder: Path, quant: str | None) -> Path:
 
 @contextmanager
 def downloaded(name: str, *, weights: bool) -> Iterator[Path]:
-    """A folder with the repository's checkpoint, which is deleted afterwards."""
+    """A folder with the repository's checkpoint or adapter, which is deleted afterwards."""
+    from forerun.convert.folder import ADAPTER_CONFIG, ADAPTER_FILES, holds_only_adapter
     from forerun.hub.remote import Repository
 
     with Shelf(name).locked() as scratch:
         folder = scratch / name.partition("/")[2]
         with _blaming(name):
-            _download_checkpoint(Repository(name), folder, weights=weights)
+            repository = Repository(name)
+            if holds_only_adapter(repository.files):
+                first = [name for name in ADAPTER_FILES if name in repository.files][:1]
+                repository.download([ADAPTER_CONFIG, *first], folder)
+            else:
+                _download_checkpoint(repository, folder, weights=weights)
         yield folder
 
 

@@ -1,0 +1,168 @@
+"""PEFT's LoRA adapters. Whatever conversion does to the rows and columns of a weight is done to B and to A."""
+
+import logging
+import math
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from forerun.convert import find_architecture
+from forerun.convert.folder import ADAPTER_CONFIG, ADAPTER_FILES, Weights, read_json
+from forerun.convert.source import Source, files_in, new_writer
+from forerun.convert.writing import SLAB_VALUES, PlannedTensor
+from forerun.errors import ModelError
+from forerun.graph.ops import Floats
+from forerun.models.checkpoint import SOURCE_NAME, Checkpoint
+from forerun.models.lazy import Lazy
+from forerun.models.settings import Config
+
+log = logging.getLogger(__name__)
+
+_FACTOR = re.compile(r"(?:base_model\.model\.)?(?P<module>.+)\.lora_(?P<side>[AB])(?:\.default)?\.weight")
+# With any of these, an adapter is more than B × A added to a product.
+_UNSUPPORTED = (
+    *("use_dora", "use_qalora", "use_bdlora", "arrow_config", "kasa_config", "lora_bias", "layer_replication"),
+    *(
+        "alora_invocation_tokens",
+        "invocation_string",
+        "modules_to_save",
+        "trainable_token_indices",
+        "target_parameters",
+    ),
+)
+
+
+class _Layout(NamedTuple):
+    """The outputs and the inputs of a checkpoint's product that one GGUF matrix holds, in its order."""
+
+    outputs: NDArray[np.intp]
+    inputs: NDArray[np.intp]
+
+
+def named_base(folder: Path) -> str:
+    base = read_json(folder / ADAPTER_CONFIG).get("base_model_name_or_path")
+    if not base or not isinstance(base, str):
+        raise ModelError(f"{ADAPTER_CONFIG} does not name its base model: give --base")
+    return base
+
+
+def read_adapter(folder: Path, name: str, base_config: Config) -> Source:
+    settings = read_json(folder / ADAPTER_CONFIG)
+    _check_settings(settings)
+    architecture, checkpoint = find_architecture(base_config)
+    weights, tensors = Weights(folder, ADAPTER_FILES), list[PlannedTensor]()
+    layouts: dict[tuple[str, int, int], list[_Layout]] = {}  # the layers repeat them
+    for module, down, up in _pairs(weights):
+        (rank, inputs), outputs = weights.shapes[down], weights.shapes[up][0]
+        if not (targets := _targets(checkpoint, module, outputs, inputs)):
+            continue
+        if (kind := (re.sub(r"\.\d+\.", ".", module), outputs, inputs)) not in layouts:
+            layouts[kind] = _find_layouts(checkpoint, module, outputs, inputs)
+        # GGUF has one alpha, which it divides by each pair's rank. B takes up the rest of the scale.
+        scale = _alpha(settings, module) / _alpha(settings) * (math.sqrt(rank) if settings.get("use_rslora") else 1)
+        for target, layout in zip(targets, layouts[kind], strict=True):
+            tensors += _factors(target, _stored(weights, down), _stored(weights, up), layout, scale)
+    if len({tensor.name for tensor in tensors}) < max(len(tensors), 1):
+        raise ModelError("the adapter changes a weight twice" if tensors else "the adapter leaves the text model alone")
+
+    writer = new_writer(architecture, "adapter", name)
+    writer.add_string("adapter.type", "lora")
+    writer.add_float32("adapter.lora.alpha", _alpha(settings))
+    return Source(writer, tensors, files_in(folder), "F32")
+
+
+def _check_settings(settings: dict[str, Any]) -> None:
+    if (kind := settings.get("peft_type", "LORA")) != "LORA":
+        raise ModelError(f"{ADAPTER_CONFIG}: peft_type {kind!r:.40} is not supported, only LORA")
+    for key in filter(settings.get, _UNSUPPORTED):
+        raise ModelError(f"{ADAPTER_CONFIG}: a GGUF adapter cannot hold {key}; merge the adapter into its model")
+    if re.match("pissa|olora|corda|loftq|lora_ga", start := str(settings.get("init_lora_weights")).lower()):
+        log.warning("init_lora_weights %.20s changed the base model; the adapter fits only the changed one", start)
+
+
+def _alpha(settings: dict[str, Any], module: str | None = None) -> float:
+    try:
+        patterns = (settings.get("alpha_pattern") or {}).items() if module else ()
+        matching = (alpha for pattern, alpha in patterns if re.match(rf"(.*\.)?({pattern})$", module or ""))
+        alpha = next(matching, settings.get("lora_alpha"))
+    except (AttributeError, re.error):
+        raise ModelError(f"{ADAPTER_CONFIG}: alpha_pattern must map regular expressions to numbers") from None
+    if not isinstance(alpha, int | float) or not 1e-30 < alpha < 1e30:
+        raise ModelError(f"{ADAPTER_CONFIG}: lora_alpha and alpha_pattern need positive numbers, not {alpha!r:.40}")
+    return float(alpha)
+
+
+def _pairs(weights: Weights) -> Iterator[tuple[str, str, str]]:
+    """Each adapted module, with the names of its A and its B."""
+    sides: dict[str, dict[str, str]] = {}
+    for name in weights.shapes:
+        if factor := _FACTOR.fullmatch(name):
+            weights.check(name)
+            sides.setdefault(factor["module"], {})[factor["side"]] = name
+        elif not name.endswith(".base_layer.weight"):  # PEFT saves an adapted head's own weights too
+            raise ModelError(f"tensor {name:.200} is not the A or B of a product; merge the adapter into its model")
+    for module, pair in sides.items():
+        if len(pair) < 2:
+            raise ModelError(f"the adapter has only lora_{min(pair)} of {module}")
+        down, up = weights.shapes[pair["A"]], weights.shapes[pair["B"]]
+        if len(down) != 2 or len(up) != 2 or down[0] != up[1] or 0 in (*down, *up):
+            raise ModelError(f"lora_B and lora_A of {module} are no product: they are {list(up)} and {list(down)}")
+        yield module, pair["A"], pair["B"]
+
+
+def _targets(checkpoint: Checkpoint, module: str, outputs: int, inputs: int) -> list[str]:
+    if ".experts" in module:
+        raise ModelError(f"adapters of experts are not supported: {module}; merge the adapter into its model")
+    if not (targets := checkpoint.rename(f"{module}.weight")):
+        log.warning("skipping %s, which is not part of the text model", module)
+        return []
+    if "token_embd.weight" in targets or (checkpoint.tied and "output.weight" in targets):
+        raise ModelError(f"adapters of the embedding, or of a head that is tied to it, are not supported: {module}")
+    parts = SOURCE_NAME.fullmatch(module)
+    if checkpoint.width not in (outputs, inputs) or (parts and int(parts["layer"] or 0) >= checkpoint.layers):
+        base = f"{checkpoint.layers} layers of width {checkpoint.width}"
+        raise ModelError(f"{module} is {outputs} by {inputs}, which does not fit a base model with {base}")
+    return targets
+
+
+def _find_layouts(checkpoint: Checkpoint, module: str, outputs: int, inputs: int) -> list[_Layout]:
+    """Converts a stand-in for the weight whose values number its places, and sees where they end up."""
+    places: Any = Lazy((outputs, inputs), lambda rows: _places(np.arange(outputs)[rows], np.arange(inputs), inputs))
+    for stand_in in places, places.transposed():  # GPT-2 keeps its weights with the outputs last
+        try:
+            return [_layout(part, inputs) for part in checkpoint.convert(f"{module}.weight", stand_in).values()]
+        except (ValueError, IndexError):
+            continue
+    raise ModelError(f"{module} does not fit the base model, or its conversion is more than a change of order")
+
+
+def _places(outputs: NDArray[np.intp], inputs: NDArray[np.intp], width: int) -> Any:
+    return outputs[:, None] * float(width) + inputs  # float64, which holds them exactly
+
+
+def _layout(converted: Lazy, width: int) -> _Layout:
+    rows, step = converted.shape[0], max(1, SLAB_VALUES // width)
+    inputs, outputs = converted.read(slice(0, 1))[0].astype(np.intp) % width, []
+    for start in range(0, rows, step):
+        slab = converted.read(slice(start, min(start + step, rows)))
+        outputs.append(slab[:, 0].astype(np.intp) // width)
+        if not np.array_equal(slab, _places(outputs[-1], inputs, width)):
+            raise ValueError("not a choice of whole rows and columns")
+    return _Layout(np.concatenate(outputs), inputs)
+
+
+def _stored(weights: Weights, name: str) -> Lazy:
+    return Lazy(weights.shapes[name], lambda rows: weights.read(name, rows.start, rows.stop))
+
+
+def _factors(target: str, down: Lazy, up: Lazy, layout: _Layout, scale: float) -> Iterator[PlannedTensor]:
+    def scaled(rows: Floats) -> Floats:
+        return rows * np.float32(scale)
+
+    down, up = down.map(lambda rows: rows[:, layout.inputs]), up.take(layout.outputs).map(scaled)
+    yield PlannedTensor(f"{target}.lora_a", down.shape, down.read)
+    yield PlannedTensor(f"{target}.lora_b", up.shape, up.read)
