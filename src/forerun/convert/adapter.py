@@ -137,7 +137,7 @@ def _find_layouts(checkpoint: Checkpoint, module: str, outputs: int, inputs: int
             return [_layout(part, inputs) for part in checkpoint.convert(f"{module}.weight", stand_in).values()]
         except (ValueError, IndexError):
             continue
-    raise ModelError(f"{module} does not fit the base model, or its conversion is more than a change of order")
+    raise ModelError(f"{module} does not fit the base model, or is no plain product in GGUF: merge the adapter instead")
 
 
 def _places(outputs: NDArray[np.intp], inputs: NDArray[np.intp], width: int) -> Any:
