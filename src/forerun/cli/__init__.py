@@ -20,6 +20,7 @@ COMMANDS = {
     "bench": "measure speed",
     "lookup": "create, merge and evaluate n-gram caches",
     "quantize": "store a GGUF model's weights in fewer bits",
+    "imatrix": "measure which weights matter most, to guide quantisation",
     "inspect": "show the metadata and tensors of a GGUF file",
     "models": "list or remove cached models",
 }
