@@ -4,8 +4,10 @@ import copy
 import json
 from pathlib import Path
 
+import numpy as np
 import torch
 import transformers
+from safetensors.numpy import load_file, save_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 
 CONTROL_TOKENS = ["<|endoftext|>", "<|im_start|>", "<|im_end|>"]  # ids 0, 1 and 2
@@ -80,6 +82,13 @@ FAMILIES = {
     "bloom": ("bloom", OLD | {"hidden_size": 96, "num_attention_heads": 6, "max_position_embeddings": None}),
     "mpt": ("mpt", OLD | {"max_position_embeddings": None, "max_seq_len": 512, "attn_config": {"clip_qkv": 2.0}}),
 }
+# transformers lacks these, so their checkpoints are made from a Llama's.
+REMOTE_CODE = {
+    "baichuan": {"num_key_value_heads": 4},
+    "baichuan-13b": {"num_key_value_heads": 4, "num_hidden_layers": 40},
+    "refact": {"num_key_value_heads": 1, "intermediate_size": 256},
+}
+EVERY_FAMILY = [*FAMILIES, *REMOTE_CODE]
 
 
 def make_checkpoint(folder: Path, family: str, **config_overrides):
@@ -87,6 +96,10 @@ def make_checkpoint(folder: Path, family: str, **config_overrides):
 
     The tokenizer has 320 tokens. A larger `vocab_size` leaves the rest of the embedding unused.
     """
+    if family in REMOTE_CODE:
+        model = make_checkpoint(folder, "llama", **REMOTE_CODE[family] | config_overrides)
+        _respell(folder, family)
+        return model
     kind, own = FAMILIES[family]
     settings = {key: value for key, value in (CONFIG | own | config_overrides).items() if value is not None}
     config = transformers.AutoConfig.for_model(kind, **copy.deepcopy(settings))
@@ -105,6 +118,36 @@ def make_checkpoint(folder: Path, family: str, **config_overrides):
     model.save_pretrained(folder)
     save_tokenizer(folder)
     return model.eval()
+
+
+def _respell(folder: Path, family: str) -> None:
+    config, tensors = json.loads((folder / "config.json").read_text()), load_file(folder / "model.safetensors")
+    if family == "refact":
+        fused = {
+            "self_attn.kv": ["self_attn.k_proj", "self_attn.v_proj"],
+            "mlp.gate_up_proj": ["mlp.gate_proj", "mlp.up_proj"],
+        }
+        words = {"model.layers": "transformer.h", "model.embed_tokens": "transformer.wte", "model.norm": "ln_f"}
+        words |= {"self_attn": "attn", "q_proj": "q", "o_proj": "c_proj", "down_proj": "c_proj"}
+        words |= {"input_layernorm": "ln_1", "post_attention_layernorm": "ln_2"}
+        config = {
+            "n_embd": 64,
+            "n_head": 4,
+            "n_layer": config["num_hidden_layers"],
+            "n_positions": 512,
+            "vocab_size": 320,
+        }
+        config |= {"architectures": ["GPTRefactForCausalLM"], "layer_norm_epsilon": 1e-5}
+    else:
+        fused, words = {"self_attn.W_pack": [f"self_attn.{part}_proj" for part in "qkv"]}, {}
+        config["architectures"] = ["BaichuanForCausalLM"]
+    for block in [name.removesuffix("input_layernorm.weight") for name in tensors if "input_layernorm" in name]:
+        for name, parts in fused.items():
+            tensors[f"{block}{name}.weight"] = np.vstack([tensors.pop(f"{block}{part}.weight") for part in parts])
+    for old, new in words.items():
+        tensors = {name.replace(old, new): values for name, values in tensors.items()}
+    save_file(tensors, folder / "model.safetensors")
+    (folder / "config.json").write_text(json.dumps(config))
 
 
 def save_tokenizer(folder: Path) -> None:

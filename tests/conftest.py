@@ -47,15 +47,24 @@ def llama_cpp():
 
 
 @pytest.fixture(scope="session")
-def smollm_checkpoint():
-    """The folder of a real, small instruction model."""
+def download():
+    """Returns the folder of a real checkpoint."""
     from huggingface_hub import snapshot_download
 
-    patterns = ["*config.json", "tokenizer.json", "model.safetensors"]
-    try:
-        return Path(snapshot_download("HuggingFaceTB/SmolLM2-135M-Instruct", allow_patterns=patterns))
-    except OSError as error:
-        pytest.skip(f"the model cannot be downloaded: {error}")
+    def fetch(name):
+        patterns = ["config.json", "*_config.json", "tokenizer.json", "model.safetensors"]
+        try:
+            return Path(snapshot_download(name, allow_patterns=patterns))
+        except OSError as error:
+            pytest.skip(f"the model cannot be downloaded: {error}")
+
+    return fetch
+
+
+@pytest.fixture(scope="session")
+def smollm_checkpoint(download):
+    """The folder of a real, small instruction model."""
+    return download("HuggingFaceTB/SmolLM2-135M-Instruct")
 
 
 @pytest.fixture(scope="session")

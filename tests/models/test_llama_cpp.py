@@ -1,0 +1,86 @@
+"""llama.cpp runs our files, and we run those of its converter."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from forerun import LLM
+from forerun.convert import convert
+from tests.checkpoints import EVERY_FAMILY, TEXT, make_checkpoint
+
+SCALED = {"factor": 4.0, "original_max_position_embeddings": 128}
+LLAMA3 = SCALED | {"rope_type": "llama3", "low_freq_factor": 1.0, "high_freq_factor": 4.0}
+LONG = {"rope_type": "longrope", "short_factor": [1] * 8, "long_factor": [*range(1, 9)]}
+OVERRIDES = {
+    "llama": {"attention_bias": True, "mlp_bias": True, "rope_parameters": LLAMA3},
+    "mistral": {"sliding_window": 512},  # llama.cpp ignores Mistral's window
+    "qwen2": {"rope_parameters": SCALED | {"rope_type": "yarn"}},
+    "qwen3": {"tie_word_embeddings": True, "rope_parameters": {"rope_type": "linear", "factor": 2.0}},
+    "phi3": {"original_max_position_embeddings": 128, "rope_parameters": LONG},
+    "gpt-oss": {"rope_parameters": SCALED | {"rope_type": "yarn", "truncate": True}, "max_position_embeddings": 512},
+}
+# llama.cpp looks GELU up in a table of halves, and has its tanh form in place of the exact one.
+WITH_GELU = ("gemma", "gpt2", "starcoder", "gptneox", "falcon", "bloom", "mpt")
+
+# Its converter knows tokenizers by their fingerprints, and reads some settings under the names that real configs have.
+THEIR_CONVERTER = """
+import json, sys
+from pathlib import Path
+sys.path[:0] = [sys.argv[1], sys.argv[1] + "/gguf-py"]
+import conversion, gguf
+for folder in map(Path, sys.argv[2:]):
+    config = json.loads((folder / "config.json").read_text())
+    name = config["architectures"][0].replace("Mpt", "MPT")
+    config |= {"GPT2LMHeadModel": {"n_ctx": 512}, "GPTNeoXForCausalLM": {"rotary_pct": 0.25}, "FalconForCausalLM": {"num_kv_heads": 1}}.get(name, {})
+    class Model(conversion.get_model_class(name)):
+        model_arch = conversion.get_model_class(name).model_arch
+        no_mtp = True
+        get_vocab_base_pre = lambda self, tokenizer: "gpt-2"
+        set_vocab = lambda self: self._set_vocab_gpt2()
+    Model(folder, gguf.LlamaFileType.ALL_F32, folder / "theirs.gguf", hparams=config).write()
+"""
+
+
+def last_logits(path):
+    llm = LLM(path, n_ctx=512, cache_type_k="f32", cache_type_v="f32")
+    return llm.logits(llm.tokenize(TEXT * 2))[-1]
+
+
+@pytest.fixture(scope="module")
+def folders(tmp_path_factory):
+    folders = {family: tmp_path_factory.mktemp(family) for family in EVERY_FAMILY}
+    for family, folder in folders.items():
+        make_checkpoint(folder, family, **OVERRIDES.get(family, {}))
+        convert(folder, folder / "ours.gguf", "F32")
+    return folders
+
+
+@pytest.fixture(scope="module")
+def converted_by_llama_cpp(request):
+    source = os.environ.get("LLAMA_CPP_SOURCE", "")
+    if not (Path(source) / "conversion").is_dir():
+        pytest.skip("llama.cpp's converter is absent; set LLAMA_CPP_SOURCE")
+    folders = request.getfixturevalue("folders")
+    subprocess.run([sys.executable, "-c", THEIR_CONVERTER, source, *folders.values()], check=True)
+    return folders
+
+
+@pytest.mark.parametrize("family", EVERY_FAMILY)
+def test_llama_cpp_gets_our_logits_from_our_file(llama_cpp, folders, family):
+    path = folders[family] / "ours.gguf"
+    options = "-c 512 -t 1 -ctk f32 -ctv f32 -fa off --no-warmup --save-logits --logits-output-dir"
+    llama_cpp("debug", "-m", path, "-p", TEXT * 2, *options.split(), path.parent)
+    theirs = np.fromfile(path.with_name("llamacpp-ours.bin"), np.float32)
+    tolerance = 3e-3 if family.startswith(WITH_GELU) else 1e-4
+    np.testing.assert_allclose(last_logits(path), theirs, atol=tolerance * np.abs(theirs).max(), rtol=0)
+
+
+@pytest.mark.parametrize("family", EVERY_FAMILY)
+def test_the_file_of_its_converter_gives_what_ours_does(converted_by_llama_cpp, family, caplog):
+    ours, theirs = (last_logits(converted_by_llama_cpp[family] / name) for name in ("ours.gguf", "theirs.gguf"))
+    np.testing.assert_allclose(theirs, ours, atol=1e-5 * np.abs(ours).max(), rtol=0)
+    assert "skipped" not in caplog.text
