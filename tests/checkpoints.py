@@ -82,9 +82,9 @@ FAMILIES = {
     "bloom": ("bloom", OLD | {"hidden_size": 96, "num_attention_heads": 6, "max_position_embeddings": None}),
     "mpt": ("mpt", OLD | {"max_position_embeddings": None, "max_seq_len": 512, "attn_config": {"clip_qkv": 2.0}}),
 }
-# transformers lacks these, so their checkpoints are made from a Llama's.
+# transformers lacks these, so their checkpoints are made from a Llama's. Baichuan's size decides its kind.
 REMOTE_CODE = {
-    "baichuan": {"num_key_value_heads": 4},
+    "baichuan": {"num_key_value_heads": 4, "num_hidden_layers": 32},
     "baichuan-13b": {"num_key_value_heads": 4, "num_hidden_layers": 40},
     "refact": {"num_key_value_heads": 1, "intermediate_size": 256},
 }

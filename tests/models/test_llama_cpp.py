@@ -20,6 +20,7 @@ OVERRIDES = {
     "mistral": {"sliding_window": 512},  # llama.cpp ignores Mistral's window
     "qwen2": {"rope_parameters": SCALED | {"rope_type": "yarn"}},
     "qwen3": {"tie_word_embeddings": True, "rope_parameters": {"rope_type": "linear", "factor": 2.0}},
+    "gemma3": {"num_hidden_layers": 6, "layer_types": None},  # its converter assumes the usual pattern
     "phi3": {"original_max_position_embeddings": 128, "rope_parameters": LONG},
     "gpt-oss": {"rope_parameters": SCALED | {"rope_type": "yarn", "truncate": True}, "max_position_embeddings": 512},
 }
@@ -35,12 +36,16 @@ import conversion, gguf
 for folder in map(Path, sys.argv[2:]):
     config = json.loads((folder / "config.json").read_text())
     name = config["architectures"][0].replace("Mpt", "MPT")
-    config |= {"GPT2LMHeadModel": {"n_ctx": 512}, "GPTNeoXForCausalLM": {"rotary_pct": 0.25}, "FalconForCausalLM": {"num_kv_heads": 1}}.get(name, {})
+    real = {"GPT2LMHeadModel": {"n_ctx": 512}, "GPTNeoXForCausalLM": {"rotary_pct": 0.25}}
+    config |= (real | {"FalconForCausalLM": {"num_kv_heads": 1}}).get(name, {})
     class Model(conversion.get_model_class(name)):
         model_arch = conversion.get_model_class(name).model_arch
         no_mtp = True
         get_vocab_base_pre = lambda self, tokenizer: "gpt-2"
         set_vocab = lambda self: self._set_vocab_gpt2()
+        def modify_tensors(self, data, name, layer):  # Baichuan's calls itself without end for all but its one tensor
+            skips = "Baichuan" in config["architectures"][0] and "W_pack" not in name
+            return (conversion.ModelBase if skips else Model.__base__).modify_tensors(self, data, name, layer)
     Model(folder, gguf.LlamaFileType.ALL_F32, folder / "theirs.gguf", hparams=config).write()
 """
 
@@ -52,7 +57,7 @@ def last_logits(path):
 
 @pytest.fixture(scope="module")
 def folders(tmp_path_factory):
-    folders = {family: tmp_path_factory.mktemp(family) for family in EVERY_FAMILY}
+    folders = {family: tmp_path_factory.mktemp("checkpoint") for family in EVERY_FAMILY}
     for family, folder in folders.items():
         make_checkpoint(folder, family, **OVERRIDES.get(family, {}))
         convert(folder, folder / "ours.gguf", "F32")

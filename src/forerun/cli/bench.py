@@ -21,7 +21,7 @@ from forerun.cli.options import add_backend_options, at_least, backend_options, 
 from forerun.drafting.options import DraftOptions
 from forerun.engine.sequence import Sequence
 from forerun.errors import InputError
-from forerun.graph.ops import MatMul
+from forerun.graph.ops import ExpertMatMul, MatMul
 from forerun.runtime import Runtime
 
 log = logging.getLogger(__name__)
@@ -91,7 +91,7 @@ def _measure(runtime: Runtime, tests: list[_Test], repetitions: int) -> None:
     """The tests take turns, so that a noisy moment does not fall on one alone. The first round only warms up."""
     tokens = np.random.default_rng(0).integers(runtime.limits.vocab_size, size=runtime.n_ctx).tolist()
     with runtime.context() as context:
-        sequence, batch = context.sequence(), context.batch()
+        start, batch = context.sequence(), context.batch()
 
         def step(sequence: Sequence, count: int, outputs: int) -> np.ndarray:
             batch.clear()
@@ -101,10 +101,13 @@ def _measure(runtime: Runtime, tests: list[_Test], repetitions: int) -> None:
             return logits
 
         if depth := tests[0].depth:
-            step(sequence, depth, 0)
+            step(start, depth, 0)
         steps = [test for test in tests if test.kind == "rows"] * _STEPS_PER_REPETITION
         for repetition in range(repetitions + 1):
             for test in [test for test in tests if test.kind != "rows"] + steps:
+                runtime.engine.runner.cache.reserve(
+                    {(sequence := context.fork(start)): depth + 1}
+                )  # copies are untimed
                 runtime.backend.executor.take_profile()
                 started = time.perf_counter()
                 if test.kind == "tg":
@@ -113,7 +116,7 @@ def _measure(runtime: Runtime, tests: list[_Test], repetitions: int) -> None:
                 else:
                     logits = step(sequence, test.size, test.size if test.kind == "rows" else 1)
                 seconds = time.perf_counter() - started
-                context.truncate(sequence, depth)
+                context.release(sequence)
                 if repetition:
                     native = runtime.backend.executor.take_profile()
                     test.seconds.append(seconds)
@@ -123,10 +126,19 @@ def _measure(runtime: Runtime, tests: list[_Test], repetitions: int) -> None:
 
 def _record(runtime: Runtime, test: _Test, read_rate: float, multiply_rate: float) -> dict[str, Any]:
     *layers, head = [op.weight for op in runtime.program.ops if isinstance(op, MatMul)]
+    # Of the experts, those of one row. More rows choose more of them, so the share of the read limit is a floor.
+    experts = [
+        (op.weight, op.width / math.prod(op.weight.shape[:2]))
+        for op in runtime.program.ops
+        if isinstance(op, ExpertMatMul)
+    ]
+    used = [*((weight, 1.0) for weight in layers), *experts]
     steps, outputs = (test.size if test.kind == "tg" else 1), (1 if test.kind == "pp" else test.size)
     cached_tokens = test.depth + (test.size / 2 if test.kind == "tg" else 0)
-    step_bytes = sum(weight.data.size for weight in (*layers, head)) + cached_tokens * runtime.backend.token_bytes
-    multiplies = test.size * sum(math.prod(weight.shape) for weight in layers) + outputs * math.prod(head.shape)
+    step_bytes = sum(share * weight.data.size for weight, share in (*used, (head, 1)))
+    step_bytes += cached_tokens * runtime.backend.token_bytes
+    multiplies = test.size * sum(share * math.prod(weight.shape) for weight, share in used)
+    multiplies += outputs * math.prod(head.shape)
     seconds, rates = statistics.median(test.seconds), [test.size / seconds for seconds in test.seconds]
     return {
         "model_filename": str(runtime.file.path),

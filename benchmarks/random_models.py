@@ -1,0 +1,84 @@
+"""Writes a hybrid and an expert model with real layer sizes and random weights, for benchmarks/peers.py.
+
+It needs the `test` extra, since transformers says which tensors a checkpoint has.
+"""
+
+import argparse
+import tempfile
+from pathlib import Path
+from unittest.mock import patch
+
+import numpy as np
+import torch
+import transformers
+
+from forerun.convert import convert
+
+VOCABULARY = "HuggingFaceTB/SmolLM2-135M-Instruct"
+MODELS = {
+    # Qwen3.5-2B, whole
+    "hybrid": transformers.Qwen3_5TextConfig(
+        vocab_size=248320,
+        hidden_size=2048,
+        intermediate_size=6144,
+        num_hidden_layers=24,
+        num_attention_heads=8,
+        num_key_value_heads=2,
+        head_dim=256,
+        linear_num_key_heads=16,
+        linear_num_value_heads=16,
+        tie_word_embeddings=True,
+    ),
+    # 8 of Qwen3-30B-A3B's 48 layers, with a third of its vocabulary so that the head does not dominate
+    "experts": transformers.Qwen3MoeConfig(
+        vocab_size=49152,
+        hidden_size=2048,
+        num_hidden_layers=8,
+        num_attention_heads=32,
+        num_key_value_heads=4,
+        head_dim=128,
+        num_experts=128,
+        num_experts_per_tok=8,
+        moe_intermediate_size=768,
+        norm_topk_prob=True,
+    ),
+}
+
+
+class RandomWeights:
+    """Stands in for a checkpoint's files."""
+
+    def __init__(self, model: torch.nn.Module) -> None:
+        self.shapes = {name: tuple(tensor.shape) for name, tensor in model.named_parameters()}
+        self.types = dict.fromkeys(self.shapes, "F32")
+        self._rng = np.random.default_rng(0)
+
+    def check(self, name: str) -> None:
+        pass
+
+    def read(self, name: str, start: int, stop: int) -> np.ndarray:
+        shape = (stop - start, *self.shapes[name][1:])
+        if len(shape) == 1:
+            return np.ones(shape, np.float32)
+        # The embeddings outweigh what the layers add, so that different tokens choose different experts.
+        size = 2 if "embed" in name else 0.5 * shape[-1] ** -0.5
+        return (self._rng.random(shape, np.float32) - np.float32(0.5)) * np.float32(3.5 * size)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("folder", type=Path)
+    parser.add_argument("--outtype", default="Q4_K_M")
+    args = parser.parse_args()
+    for name, config in MODELS.items():
+        with torch.device("meta"):
+            model = transformers.AutoModelForCausalLM.from_config(config)
+        with tempfile.TemporaryDirectory() as folder, patch("forerun.convert.Weights", return_value=RandomWeights(model)):
+            config.architectures = [type(model).__name__]
+            config.save_pretrained(folder)
+            transformers.AutoTokenizer.from_pretrained(VOCABULARY).save_pretrained(folder)
+            convert(Path(folder), args.folder / f"{name}-{args.outtype}.gguf", args.outtype)
+
+
+if __name__ == "__main__":
+    main()
