@@ -110,8 +110,8 @@ def draw(results: dict[tuple[Case, str], dict[str, float]], models: list[Path], 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     add = parser.add_argument
-    add("models", type=Path, nargs="+", help="GGUF files; the first is also run at depth")
-    add("--small", type=Path, nargs="*", default=[], help="further files, for prefill and decoding alone")
+    add("models", type=Path, nargs="*", help="GGUF files; the first is also run at depth")
+    add("--small", "--also", type=Path, nargs="*", default=[], help="further files, for prefill and decoding alone")
     add("--llama-cpp", type=Path, required=True, help="the folder of a native llama-bench and llama-completion")
     add("--ik", type=Path, required=True, help="the folder of ik_llama.cpp's native llama-bench")
     add("--ik-avx2", type=Path, help="the folder of the libraries in its AVX2 wheel, to compare with AVX2 forced")
@@ -120,10 +120,11 @@ def main() -> None:
     add("--chart", type=Path, help="the picture to write")
     args = parser.parse_args()
 
-    cases = [*map(Case, args.models + args.small), Case(args.models[0], DEEP)]
+    cases = [*map(Case, args.models + args.small), *(Case(model, DEEP) for model in args.models[:1])]
     results = compare(cases + [Case(model, avx2=True) for model in args.models if args.ik_avx2], args)
-    steps(args.models, args)
-    start_up(args.models, args)
+    if args.models:
+        steps(args.models, args)
+        start_up(args.models, args)
     if args.chart:
         draw(results, args.models, args.chart)
 

@@ -3,7 +3,7 @@
 // A state cannot be cut back, so the last kLoggedRows rows of a span are only tried: their inputs go into a log beside
 // the state, and the next span says how many of them to apply for good. Rejecting a draft then costs nothing.
 //
-// A task takes its channels or its head through every span in order, since two spans may be of one sequence.
+// A task takes its channels or its strip of a head through every span in order, since two spans may be of one sequence.
 #include <algorithm>
 #include <cstring>
 #include <utility>
@@ -14,6 +14,8 @@ namespace forerun {
 namespace {
 
 constexpr int kMostTaps = 16, kTaskChannels = 512;
+// The columns of a head's matrix are independent. With keys of 128, this many stay in the first-level cache.
+constexpr int kStrip = 64;
 
 size_t claim(size_t& state_bytes, size_t floats) {
     return std::exchange(state_bytes, state_bytes + align_up(floats * sizeof(float)));
@@ -35,52 +37,55 @@ class DeltaRule {
                     in.strength.width == heads_ && std::ssize(rates_) == heads_,
                 "the delta rule's heads do not fit");
         value_size_ = in.value.width / heads_;
-        matrix_size_ = key_size * round_up(value_size_, 16);
-        entry_size_ = key_size + value_size_ + 2;
-        head_size_ = matrix_size_ + align_up(kLoggedRows * entry_size_, 16);
-        offset_ = claim(state_bytes, heads_ * head_size_);
+        strips_ = divide_up(value_size_, kStrip);
+        const int columns = std::min(value_size_, kStrip);
+        matrix_size_ = key_size * round_up(columns, 16);
+        strip_size_ = matrix_size_ + align_up(kLoggedRows * (key_size + columns + 2), 16);
+        offset_ = claim(state_bytes, heads_ * strips_ * strip_size_);
     }
 
     void operator()(Step& step) const {
         step.reserve_thread_scratch(matrix_size_ * sizeof(float));
-        step.pool.run(heads_, [&](int head, int thread) {
+        step.pool.run(heads_ * strips_, [&](int strip, int thread) {
             for (int row = 0; const Span& span : step.spans) {
-                advance(step, span, std::exchange(row, row + span.rows), head, step.scratch<float>(thread));
+                advance(step, span, std::exchange(row, row + span.rows), strip, step.scratch<float>(thread));
             }
         });
     }
 
   private:
-    // A head's state is its matrix, and then its log, whose entries are a key, a value, a log decay and a strength.
-    void advance(const Step& step, const Span& span, int first_row, int head, float* trial) const {
-        float *matrix = state_of(step, span, offset_) + head * head_size_, *log = matrix + matrix_size_;
+    // A strip's state is its matrix, and then its log, whose entries are a key, a value, a log decay and a strength.
+    void advance(const Step& step, const Span& span, int first_row, int strip, float* trial) const {
+        const int head = strip / strips_, within = strip % strips_ * kStrip, column = head * value_size_ + within;
+        const int columns = std::min(value_size_ - within, kStrip), entry_size = key_size_ + columns + 2;
+        float *matrix = state_of(step, span, offset_) + strip * strip_size_, *log = matrix + matrix_size_;
         if (starts_afresh(span)) std::fill_n(matrix, matrix_size_, 0.f);
         DeltaStep d{.key_size = key_size_,
-                    .value_size = value_size_,
+                    .value_size = columns,
                     .state = matrix,
                     .next = matrix,
-                    .upcoming = matrix + head_size_};
+                    .upcoming = matrix + strip_size_};
         const auto run = [&] {
             step.kernels.delta_rule(d);
             d.upcoming = nullptr;
         };
-        for (const float* entry = log; entry < log + span.replay * entry_size_; entry += entry_size_) {
+        for (const float* entry = log; entry < log + span.replay * entry_size; entry += entry_size) {
             d.query = d.key = entry;
             d.value = entry + key_size_;
-            d.log_decay = entry[entry_size_ - 2];
-            d.strength = entry[entry_size_ - 1];
+            d.log_decay = entry[entry_size - 2];
+            d.strength = entry[entry_size - 1];
             run();
         }
         const int key = head % (in_.key.width / key_size_) * key_size_;
         for (int i = 0, row = first_row; i < span.rows; ++i, ++row) {
             d.query = in_.query.row(row) + key;
             d.key = in_.key.row(row) + key;
-            d.value = in_.value.row(row) + head * value_size_;
+            d.value = in_.value.row(row) + column;
             d.log_decay = rates_[head] * in_.step.row(row)[head];
             d.strength = in_.strength.row(row)[head];
-            d.out = out_.row(row) + head * value_size_;
+            d.out = out_.row(row) + column;
             if (i >= firm_rows(span)) {
-                log = std::copy_n(d.value, value_size_, std::copy_n(d.key, key_size_, log));
+                log = std::copy_n(d.value, columns, std::copy_n(d.key, key_size_, log));
                 *log++ = d.log_decay;
                 *log++ = d.strength;
                 d.next = i + 1 < span.rows ? trial : nullptr;
@@ -93,8 +98,8 @@ class DeltaRule {
     DeltaInputs in_;
     Floats rates_;
     Buffer& out_;
-    int heads_, key_size_, value_size_;
-    size_t matrix_size_, entry_size_, head_size_, offset_;
+    int heads_, key_size_, value_size_, strips_;
+    size_t matrix_size_, strip_size_, offset_;
 };
 
 }  // namespace
