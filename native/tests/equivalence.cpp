@@ -1,5 +1,5 @@
-// Runs a small model in every weight and cache type, on every kernel set, thread count and chunk size, and checks
-// that the bits agree. It prints their hash, which must also agree between architectures.
+// Runs a small model with every operation, in every weight and cache type, on every kernel set, thread count and chunk
+// size, and checks that the bits agree. It prints their hash, which must also agree between architectures.
 //
 // This is what runs under the sanitizers and the emulator. The Python tests check that the bits are right.
 #include <algorithm>
@@ -84,10 +84,15 @@ Floats logits(const Model& model, const Path& path) {
     const int mixed = e.add_buffer(kQueries), x = e.add_buffer(width);
     Buffer *raw_query = buffer(kQueries), *raw_key = buffer(kKeys), *turns = buffer(4 * 10);
     Buffer *sum = buffer(width), *hidden = buffer(kHidden), *normed = buffer(kHidden), *both = buffer(kHidden);
+    const int recalled = e.add_buffer(kQueries);
+    Buffer *attended = buffer(kQueries), *convolved = buffer(kQueries), *unit_key = buffer(kKeys), *one = buffer(1);
+    Buffer *step = buffer(1), *strength = buffer(1), *scores = buffer(3), *routes = buffer(4),
+           *runs = buffer(2 * kHidden);
     const Matrix* table = matrix(tested, kVocab, width);
 
-    e.append("", embed(*table, e.buffer(x)));
+    e.append("", embed(*table, 1.5f, true, e.buffer(x)));
     const Rotation rotation{random.floats(10), 1.1f, model.type % 2 == 1};
+    const Function function{static_cast<Curve>(model.type % (static_cast<int>(Curve::kScale) + 1)), 2};
     Norm norm{random.floats(width), 1e-5f};
     e.append("", matmul(e.buffer(x), norm,
                         {{matrix(tested, kQueries, width), raw_query, random.floats(kQueries)},
@@ -96,23 +101,51 @@ Floats logits(const Model& model, const Path& path) {
     e.append("", rope_turns(rotation, *turns));
     e.append("", rope(*raw_query, *turns, kHeadSize, model.type % 2, e.buffer(query)));
     e.append("", rope(*raw_key, *turns, kHeadSize, model.type % 2, e.buffer(key)));
-    e.append_attention(query, key, value, kHeadSize, 0.2f, model.cache, model.cache, mixed);
-    Buffer& out = e.buffer(e.select_outputs({x, mixed}, kVocab));
+    const Layer layer = e.layer(e.append_store(key, value, kHeadSize, model.cache, model.cache));
+    e.append("", attention(e.buffer(query), layer, {0.2f}, *attended));
+    e.append_recurrent(
+        "", [&](size_t& bytes) { return convolution(*attended, random.floats(3 * kQueries), *convolved, bytes); });
+    e.append("", columns(*convolved, 1, 1, kQueries, *one));
+    e.append("", apply(*one, {Curve::kSoftplus}, *step));
+    e.append("", apply(*one, {Curve::kSigmoid}, *strength));
+    e.append("", normalize(e.buffer(key), {Floats(kHeadSize, 0.2f), 1e-5f}, *unit_key));
+    e.append_recurrent("", [&](size_t& bytes) {
+        const DeltaInputs inputs{*raw_key, *unit_key, *convolved, *step, *strength};
+        return delta_rule(inputs, {-0.1f}, kHeadSize, e.buffer(recalled), bytes);
+    });
+    Buffer& out = e.buffer(e.select_outputs({x, recalled}, kVocab));
+    const Scoring scoring{0.2f, model.tokens / 4, 3, random.floats(kHeads), random.floats(kHeads)};
+    e.append("", attention(e.buffer(recalled), layer, scoring, e.buffer(mixed)));
     e.append("", matmul(e.buffer(mixed), {}, {{matrix(floats, width, kQueries), sum, {}, &e.buffer(x)}}));
-    e.append("", matmul(*sum, norm,
-                        {{matrix(tested, kHidden, width), hidden, {}, nullptr, matrix(tested, kHidden, width)}}));
-    e.append("", rms_norm(*hidden, {random.floats(kHidden / 3), 1e-5f}, *normed));
+    e.append("",
+             matmul(*sum, norm,
+                    {{matrix(tested, kHidden, width), hidden, {}, nullptr, matrix(tested, kHidden, width), function},
+                     {matrix(floats, 3, width), scores, {}, nullptr, nullptr, {Curve::kExactGelu}}}));
+    Experts experts{{}, random.floats(3 * kHidden)}, gates = experts;
+    for (int i = 0; i < 3; ++i) {
+        experts.matrices.push_back(matrix(tested, kHidden, width));
+        gates.matrices.push_back(matrix(i ? tested : floats, kHidden, width));
+    }
+    e.append("", route(*scores, random.floats(3), *routes));
+    e.append("", expert_product(*sum, *routes, experts, gates, function, *runs));
+    e.append("", blend(*runs, *routes, *both));
+    e.append("", normalize(*both, {random.floats(kHidden / 3), 1e-5f, true, random.floats(kHidden / 3)}, *normed));
     e.append("", add(*hidden, *normed, *both));
-    e.append("", swiglu(*both, *normed, *hidden));
+    e.append("", gated(*both, *normed, {Curve::kSilu}, *hidden));
     e.append("", matmul(*hidden, {}, {{matrix(floats, kVocab, kHidden), &out, {}}}));
-    e.allocate_pages(7);
+    e.allocate(7, 2);
 
     Floats all(model.tokens * kVocab);
     std::vector<int> pages{4, 0, 3, 1, 2};
+    int slot = 0, firm = 0;
     for (int start = 0; start < model.tokens; start += path.chunk) {
         const int rows = std::min(path.chunk, model.tokens - start);
-        if (start == path.chunk) e.copy_page(std::exchange(pages[0], 6), 6);
-        Batch batch{{}, {}, {{start, rows, pages}}, std::vector<int>(rows)};
+        if (start == path.chunk) {
+            e.copy_page(std::exchange(pages[0], 6), 6);
+            e.copy_state(std::exchange(slot, 1), 1);
+        }
+        Batch batch{{}, {}, {{start, rows, pages, 0, slot, start - firm}}, std::vector<int>(rows)};
+        firm = std::max(start, start + rows - kLoggedRows);
         std::iota(batch.outputs.begin(), batch.outputs.end(), 0);
         for (int row = 0; row < rows; ++row) batch.tokens.push_back((start + row) * (start + row + 3) / 2 % kVocab);
         e.run(batch, std::span(all).subspan(start * kVocab, rows * kVocab));
@@ -121,7 +154,7 @@ Floats logits(const Model& model, const Path& path) {
     e.move_cells(0, rotation, pages, 5, 2, std::vector<int>(last - 2, -3));
     e.use_threads((path.threads + 1) / 2);
     all.resize(all.size() + kVocab);
-    e.run({{1}, {}, {{last, 1, pages, 1}}, {0}}, std::span(all).last(kVocab));
+    e.run({{1}, {}, {{model.tokens, 1, pages, 1, slot, model.tokens - firm}}, {0}}, std::span(all).last(kVocab));
     return all;
 }
 
