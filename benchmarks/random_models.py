@@ -73,7 +73,10 @@ def main() -> None:
     for name, config in MODELS.items():
         with torch.device("meta"):
             model = transformers.AutoModelForCausalLM.from_config(config)
-        with tempfile.TemporaryDirectory() as folder, patch("forerun.convert.Weights", return_value=RandomWeights(model)):
+        with (
+            tempfile.TemporaryDirectory() as folder,
+            patch("forerun.convert.Weights", return_value=RandomWeights(model)),
+        ):
             config.architectures = [type(model).__name__]
             config.save_pretrained(folder)
             transformers.AutoTokenizer.from_pretrained(VOCABULARY).save_pretrained(folder)

@@ -105,11 +105,11 @@ void append_observer(Executor& e, const std::vector<int>& ids, const nb::callabl
 }
 
 void run(Executor& e, std::vector<int> tokens, const Vector& embeddings,
-         std::vector<std::tuple<int, int, std::vector<int>, int, int, int>> spans, std::vector<int> outputs,
+         std::vector<std::tuple<int, int, std::vector<int>, int, int, int, Floats>> spans, std::vector<int> outputs,
          const Array<float>& logits) {
     Batch batch{std::move(tokens), span(embeddings), {}, std::move(outputs)};
-    for (auto& [start, rows, pages, lag, slot, replay] : spans) {
-        batch.spans.push_back({start, rows, std::move(pages), lag, slot, replay});
+    for (auto& [start, rows, pages, lag, slot, replay, scales] : spans) {
+        batch.spans.push_back({start, rows, std::move(pages), lag, slot, replay, std::move(scales)});
     }
     const Unlocked unlocked;
     e.run(batch, span(logits));
@@ -152,6 +152,8 @@ NB_MODULE(_native, m) {
             },
             nb::arg(), nb::arg(), nb::arg(), nb::arg().noconvert(), nb::keep_alive<1, 5>())
         .def("constant", [](Executor& e, const Vector& values) { return e.add_constant(span(values)); })
+        .def("scales",
+             [](Executor& e, const Vector& usual, int out) { e.append("embed", scales(copy(usual), e.buffer(out))); })
         .def("embed", [](Executor& e, int table, float scale, bool first,
                          int out) { e.append("embed", embed(e.matrix(table), scale, first, e.buffer(out)), true); })
         .def("embed_positions", [](Executor& e, int table,

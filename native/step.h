@@ -22,10 +22,11 @@ inline void require(bool condition, const char* otherwise) {
 struct Span {
     int start;  // the first row's index in the sequence
     int rows;
-    std::vector<int> pages;  // all the sequence's, through the last row's
-    int lag = 0;             // how far positions are behind indices
-    int slot = 0;            // of the sequence's recurrent state
-    int replay = 0;          // how many of that state's logged rows come before this span
+    std::vector<int> pages;       // all the sequence's, through the last row's
+    int lag = 0;                  // how far positions are behind indices
+    int slot = 0;                 // of the sequence's recurrent state
+    int replay = 0;               // how many of that state's logged rows come before this span
+    std::vector<float> scales{};  // of the adapters, or empty for the usual ones
 };
 
 struct Batch {

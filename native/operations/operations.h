@@ -98,6 +98,8 @@ void move_cells(Step& step, const Layer& layer, const Rotation& rotation, std::s
 // Where the batch gives a row in place of a token, the first table takes it as it is, and any other looks up token 0.
 Operation embed(const Matrix& table, float scale, bool first, Buffer& out);
 Operation embed_positions(const Matrix& table, Buffer& out);
+// Each row gets its span's scales, or else the usual ones.
+Operation scales(Floats usual, Buffer& out);
 Operation normalize(const Buffer& x, Norm norm, Buffer& out);
 // The cosines and sines of the step's positions, which every layer's `rope` shares.
 Operation rope_turns(Rotation rotation, Buffer& out);

@@ -106,6 +106,17 @@ Operation embed_positions(const Matrix& table, Buffer& out) {
     };
 }
 
+Operation scales(Floats usual, Buffer& out) {
+    require(std::ssize(usual) == out.width, "the scales do not fit");
+    return [usual = std::move(usual), &out](Step& step) {
+        for (int row = 0; const Span& span : step.spans) {
+            const Floats& values = span.scales.empty() ? usual : span.scales;
+            require(values.size() == usual.size(), "a span's scales do not fit");
+            for (int i = 0; i < span.rows; ++i) std::ranges::copy(values, out.row(row++));
+        }
+    };
+}
+
 int Norm::size() const {
     require(!weight.empty() && weight.size() <= kLargestSize && (bias.empty() || bias.size() == weight.size()),
             "a norm does not fit");
@@ -175,7 +186,8 @@ Operation select_outputs(std::vector<Buffer*> buffers) {
                 std::copy_n(buffer->row(row), buffer->width, buffer->row(step.rows));
             }
             for (; row >= span_row + span->rows; run_end = -1) span_row += span++->rows;
-            if (row != run_end) spans.push_back({span->start + row - span_row, 0, span->pages, span->lag});
+            if (row != run_end)
+                spans.push_back({span->start + row - span_row, 0, span->pages, span->lag, 0, 0, span->scales});
             ++spans.back().rows;
             ++step.rows;
             run_end = row + 1;

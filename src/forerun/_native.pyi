@@ -34,6 +34,8 @@ class Executor:
         """Keeps `data`, and packs a few panels of it at each use."""
     def constant(self, values: _Floats, /) -> int:
         """A buffer with these values in every row."""
+    def scales(self, usual: _Floats, out: int, /) -> None:
+        """Fills each row with its span's scales, or with these if it has none."""
     def embed(self, table: int, scale: float, first: bool, out: int, /) -> None: ...
     def embed_positions(self, table: int, out: int, /) -> None: ...
     def norm(self, x: int, norm: _Norm, out: int, /) -> None: ...
@@ -89,12 +91,12 @@ class Executor:
         self,
         tokens: Sequence[int],
         embeddings: _Floats,
-        spans: Sequence[tuple[int, int, Sequence[int], int, int, int]],
+        spans: Sequence[tuple[int, int, Sequence[int], int, int, int, Sequence[float]]],
         outputs: Sequence[int],
         logits: _Floats,
         /,
     ) -> None:
-        """A span is (start, rows, pages, lag, slot, replay). A negative token takes the next row of `embeddings`."""
+        """A span is (start, rows, pages, lag, slot, replay, scales). A negative token takes a row of `embeddings`."""
     def copy_page(self, source: int, target: int, /) -> None: ...
     def copy_state(self, source: int, target: int, /) -> None: ...
     def state(self, slot: int, /) -> _Bytes:

@@ -3,9 +3,9 @@
 import logging
 import os
 import sys
-from collections.abc import Mapping, Sequence, Sized
+from collections.abc import Callable, Mapping, Sequence, Sized
 from dataclasses import replace
-from functools import cached_property
+from functools import cache, cached_property
 from typing import Any
 
 from forerun import hub, models
@@ -24,6 +24,7 @@ from forerun.engine.lane import Lane
 from forerun.engine.request import Request
 from forerun.engine.runner import Runner
 from forerun.engine.saved import Identity
+from forerun.engine.scope import Scope
 from forerun.engine.windows import Shift
 from forerun.errors import ContextOverflowError, InputError, ModelError
 from forerun.formats.gguf import GGUFFile
@@ -58,7 +59,7 @@ class Runtime:
             SandboxedTemplate(self._chat_template)  # a mistake in it shows before the model loads
         self.file = GGUFFile(hub.resolve(model))
         architecture = models.load(self.file, adjustments, options.n_ctx)
-        self.program = architecture.program()
+        self.program, self.trained_context = architecture.program(), architecture.context_length
         self.tokenizer = Tokenizer(self.file)
         if len(self.tokenizer) != self.program.vocab_size:
             sizes = f"the vocabulary has {len(self.tokenizer)} tokens, but the weights have {self.program.vocab_size}"
@@ -109,8 +110,12 @@ class Runtime:
     def request(self, prompt: list[int], sampling: SamplingOptions, options: GenerationOptions) -> Request:
         lanes = self.lanes(prompt, sampling, options)
         budget = min(self.room(lanes), options.max_tokens) if options.max_tokens >= 0 else self.room(lanes)
-        sampler = Sampler(sampling, self.tokenizer, prompt, self.n_ctx)
-        return Request(lanes, budget, sampler, self.tokenizer, stop=options.stops, special=options.special)
+        sampler = Sampler(sampling, self.tokenizer, prompt, self.n_ctx, options.choice)
+        if not options.cache_prompt or (options.scoring and options.scoring.prompt):
+            lanes[0].reusable = 0
+        return Request(
+            lanes, budget, sampler, self.tokenizer, stop=options.stops, special=options.special, scoring=options.scoring
+        )
 
     def lanes(self, prompt: list[int], sampling: SamplingOptions, options: GenerationOptions) -> list[Lane]:
         """The prompt's lane, and the negative prompt's if there is guidance."""
@@ -123,7 +128,8 @@ class Runtime:
             _log.warning("the negative prompt has no effect at a guidance scale of 1")
         windows = [options.window(self.program, self.n_ctx, len(one), self.tokenizer.add_bos) for one in prompts]
         lanes = [
-            Lane(one, window, self.tokenizer.end_of_generation) for one, window in zip(prompts, windows, strict=True)
+            Lane(one, window, self.tokenizer.end_of_generation, options.scope)
+            for one, window in zip(prompts, windows, strict=True)
         ]
         if self.room(lanes) <= 0:
             longest = max(map(len, prompts))
@@ -149,17 +155,22 @@ class Runtime:
         fingerprint = self.tokenizer.fingerprint if static or dynamic else b""  # slow to work out, and only for files
         return Tiers(len(self.tokenizer), fingerprint, static=static, dynamic=dynamic)
 
-    def _draft_source(self, drafting: DraftOptions, options: BackendOptions) -> DraftSource | None:
-        if isinstance(drafting.method, Drafter):
-            return UserDrafts(drafting.method, len(self.tokenizer))
+    def _draft_source(self, drafting: DraftOptions, options: BackendOptions) -> Callable[[int], DraftSource] | None:
+        """Each owner gets a source of its own. The dynamic cache's file is the first owner's."""
+        size, method, first = len(self.tokenizer), drafting.method, self._tiers
+        if isinstance(method, Drafter):
+            return lambda _: UserDrafts(method, size)
         if drafting.model:
             pool = (options.cache_bytes or free_memory() // 2) // _DRAFT_POOL_PART
             small = Runtime(drafting.model, replace(options, n_ctx=0, cache_bytes=pool), DraftOptions("off"))
             _check_same_vocabulary(small, self.tokenizer)
-            return DraftModel(small.engine.runner, len(self.tokenizer))
-        if self._tiers:
-            return AutoDrafts(self._tiers) if drafting.method == "auto" else NgramDrafts(self._tiers)
-        return None
+            runner = small.engine.runner
+            return cache(lambda owner: DraftModel(runner, size, Scope(owner)))
+        if not first:
+            return None
+        static, source = drafting.static_cache, AutoDrafts if method == "auto" else NgramDrafts
+        fingerprint = self.tokenizer.fingerprint if static else b""
+        return cache(lambda owner: source(Tiers(size, fingerprint, static=static) if owner else first))
 
 
 def _check_same_vocabulary(small: Runtime, tokenizer: Tokenizer) -> None:

@@ -38,7 +38,7 @@ def multiply(kernel_set, kind, weights, x, *, threads=1, mapped=False):
     )
     executor.allocate(1, 1)
     y = np.empty((rows, outputs), np.float32)
-    executor.run([-1] * rows, x, [(0, rows, [0] * rows, 0, 0, 0)], list(range(rows)), y)
+    executor.run([-1] * rows, x, [(0, rows, [0] * rows, 0, 0, 0, [])], list(range(rows)), y)
     return y
 
 
@@ -120,7 +120,7 @@ def test_sizes_are_checked_at_the_boundary():
         "wrong size": ([1, 1], [(0, 2, [0], 0, 0, 0)], [0, 1]),
     }.items():
         with pytest.raises(ValueError, match=cause):
-            executor.run(tokens, floats[:0], spans, outputs, floats)
+            executor.run(tokens, floats[:0], [(*span, []) for span in spans], outputs, floats)
 
 
 def test_cells_move_only_within_their_pages():

@@ -58,6 +58,8 @@ class Builder:
                 executor.embed(self._matrices[table], scale, first, at[stage])
             case ops.EmbedPositions(table):
                 executor.embed_positions(self._matrices[table], at[stage])
+            case ops.Scales(values):
+                executor.scales(values, at[stage])
             case ops.Constant(values):
                 at[stage] = executor.constant(values)
             case ops.Columns(x, first, size, period):
@@ -129,7 +131,7 @@ class Builder:
 
 
 def _takes_a_buffer(value: Op) -> bool:
-    return not isinstance(value, ops.Cells | ops.Constant)
+    return type(value) not in (ops.Cells, ops.Constant)
 
 
 def _fields(norm: ops.Norm) -> tuple[Floats, float, bool, Floats | None]:

@@ -86,7 +86,7 @@ class CpuBackend:
             self.executor.move_cells(layer, rotation.frequencies, rotation.interleaved, pages, source, target, deltas)
 
 
-def _describe(span: Span) -> tuple[int, int, list[int], int, int, int]:
+def _describe(span: Span) -> tuple[int, int, list[int], int, int, int, Sequence[float]]:
     sequence, state = span.sequence, span.sequence.state
     slot, replayed = (state.slot, state.advance(span.start, span.end)) if state else (0, 0)
-    return span.start, len(span.tokens), sequence.pages, sequence.lag, slot, replayed
+    return span.start, len(span.tokens), sequence.pages, sequence.lag, slot, replayed, sequence.scales or ()

@@ -110,6 +110,8 @@ def _evaluate(op: Op, span: Span, *inputs: np.ndarray) -> np.ndarray:
             result = table.to_float()[np.maximum(span.tokens, 0)] * scale if given is None else given
         case ops.EmbedPositions(table):
             result = table.to_float()[positions]
+        case ops.Scales() if span.sequence.scales:
+            result = np.tile(span.sequence.scales, rows)
         case ops.Constant(constant):
             result = np.tile(constant, rows)
         case ops.Columns(_, start, size, period):

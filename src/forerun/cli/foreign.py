@@ -66,7 +66,7 @@ class _Refuse(argparse.Action):
 
 def add_foreign_options(parser: argparse.ArgumentParser) -> None:
     for reason, (switches, with_value) in _WITHOUT_EFFECT.items():
-        _add(parser, switches, _Warn, 0, reason)
+        add_idle_options(parser, switches, reason, valued=False)
         add_idle_options(parser, with_value, reason)
     for flags, reason in _OPTIONAL_VALUE.items():
         _add(parser, flags, _Warn, "?", reason)
@@ -74,13 +74,12 @@ def add_foreign_options(parser: argparse.ArgumentParser) -> None:
         _add(parser, flags, _Refuse, "?", reason)
 
 
-def add_idle_options(parser: argparse.ArgumentParser, flags: str, reason: str) -> None:
-    """Flags that take a value, and get a warning."""
-    _add(parser, flags, _Warn, 1, reason)
+def add_idle_options(parser: argparse.ArgumentParser, flags: str, reason: str, *, valued: bool = True) -> None:
+    """Flags that get a warning."""
+    _add(parser, flags, _Warn, int(valued), reason)
 
 
 def _add(parser: argparse.ArgumentParser, flags: str, action: type[argparse.Action], nargs: Any, reason: str) -> None:
-    if flags:
-        parser.add_argument(
-            *flags.split(), action=action, nargs=nargs, default=reason, dest="_", help=argparse.SUPPRESS
-        )
+    """Leaves out those that the command has given a meaning."""
+    if unused := [flag for flag in flags.split() if flag not in parser._option_string_actions]:
+        parser.add_argument(*unused, action=action, nargs=nargs, default=reason, dest="_", help=argparse.SUPPRESS)

@@ -6,9 +6,10 @@ that is about to write to one gets a copy.
 
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
-from itertools import chain
+from itertools import chain, takewhile
 
-from forerun.engine.prefixes import ROOT, PrefixIndex
+from forerun.engine.prefixes import PrefixIndex
+from forerun.engine.scope import EVERYONE, Scope
 from forerun.engine.sequence import Sequence
 from forerun.engine.states import States
 from forerun.errors import CacheFullError, InputError
@@ -29,19 +30,29 @@ class Cache:
     def __contains__(self, sequence: Sequence) -> bool:
         return sequence in self._sequences
 
-    def start(self, prefix: list[int] | None = None) -> Sequence:
-        """A new sequence, with as much of `prefix` committed as every layer can go on from."""
-        pages, length = self._index.match(prefix or [])
-        length, state = self.states.resumable((prefix or [])[:length])
-        return self._share((prefix or [])[:length], pages, length // PAGE_TOKENS, state)
+    @property
+    def held(self) -> int:
+        """How many pages sequences hold."""
+        return len(self._users)
 
-    def known(self, prefix: list[int]) -> int:
+    def start(self, prefix: list[int] | None = None, scope: Scope = EVERYONE) -> Sequence:
+        """A new sequence, with as much of `prefix` committed as every layer can go on from."""
+        pages, length = self._index.match(prefix or [], scope)
+        length, state = self.states.resumable((prefix or [])[:length], scope)
+        return self._share(scope, (prefix or [])[:length], pages, length // PAGE_TOKENS, state)
+
+    def known(self, prefix: list[int], scope: Scope) -> int:
         """How much of `prefix` has its cells in the index."""
-        return self._index.match(prefix)[1]
+        return self._index.match(prefix, scope)[1]
+
+    def forget(self, prefix: list[int], scope: Scope) -> None:
+        """Takes out of the index as much of `prefix` as no other text there goes on from."""
+        for page in takewhile(self._index.is_leaf, reversed(self._index.match(prefix, scope)[0])):
+            self._forget(page)
 
     def fork(self, sequence: Sequence) -> Sequence:
         """A new sequence with the same committed tokens. No bytes are copied until one of the two grows."""
-        return self._share(sequence.tokens[:], sequence.pages, sequence.published, sequence.state)
+        return self._share(sequence.scope, sequence.tokens[:], sequence.pages, sequence.published, sequence.state)
 
     def reserve(self, ends: Mapping[Sequence, int]) -> None:
         """Lets each sequence write from its committed length up to its end, or raises and changes none of them."""
@@ -67,9 +78,9 @@ class Cache:
             sequence.published = min(sequence.published, at)
         sequence.edited = True
 
-    def allocate(self, tokens: list[int]) -> Sequence:
+    def allocate(self, tokens: list[int], scope: Scope = EVERYONE) -> Sequence:
         """A new sequence with these tokens committed, whose pages the caller must fill."""
-        sequence = self.start()
+        sequence = self.start(scope=scope)
         try:
             self.reserve({sequence: len(tokens)})
         except CacheFullError:
@@ -102,7 +113,7 @@ class Cache:
             tokens = tuple(sequence.tokens[at * PAGE_TOKENS : (at + 1) * PAGE_TOKENS])
             if sequence.edited or EMBEDDED in tokens:
                 break
-            parent, own = sequence.pages[at - 1] if at else ROOT, sequence.pages[at]
+            parent, own = sequence.pages[at - 1] if at else sequence.scope, sequence.pages[at]
             shared, known = self._index.closest(parent, tokens)
             if shared == len(tokens):  # equal tokens give equal bits, so one copy will do
                 sequence.pages[at] = known
@@ -130,8 +141,10 @@ class Cache:
         self.states.audit(self._sequences)
         return len(held)
 
-    def _share(self, tokens: list[int], pages: list[int], published: int, state: State | None) -> Sequence:
-        sequence = Sequence()
+    def _share(
+        self, scope: Scope, tokens: list[int], pages: list[int], published: int, state: State | None
+    ) -> Sequence:
+        sequence = Sequence(scope)
         sequence.tokens, sequence.pages, sequence.published = tokens, pages[: pages_for(len(tokens))], published
         self._users.update(sequence.pages)
         self.states.assign(sequence, state)

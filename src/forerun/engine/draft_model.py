@@ -7,6 +7,7 @@ import numpy as np
 from forerun import _native
 from forerun.drafting.protocols import DraftSession
 from forerun.engine.runner import Runner
+from forerun.engine.scope import Scope
 from forerun.errors import CacheFullError
 from forerun.graph.batch import Batch
 from forerun.graph.ops import Floats
@@ -16,8 +17,8 @@ _BANDS = 10  # of the small model's confidence, each with its own record of bein
 
 
 class DraftModel:
-    def __init__(self, runner: Runner, vocab_size: int) -> None:
-        self.runner = runner
+    def __init__(self, runner: Runner, vocab_size: int, scope: Scope) -> None:
+        self.runner, self.scope = runner, scope
         self.vocab_size = min(vocab_size, runner.limits.vocab_size)  # the tables may be padded differently
         self.tried = [4.0] * _BANDS
         self.right = [4.0 * (band + 0.5) / _BANDS for band in range(_BANDS)]
@@ -29,7 +30,7 @@ class DraftModel:
 class _Session:
     def __init__(self, model: DraftModel) -> None:
         self._model, self._cache = model, model.runner.cache
-        self._sequence = self._cache.start()
+        self._sequence = self._cache.start(scope=model.scope)
         self._agreed = 0  # how much of the sequence is known to be the request's
         self._guesses: list[tuple[int, int]] = []  # token and band
 
@@ -37,7 +38,7 @@ class _Session:
         model, limits = self._model, self._model.runner.limits
         if not self._sequence.tokens:
             self._cache.release(self._sequence)
-            self._sequence = self._cache.start(tokens[:-1])
+            self._sequence = self._cache.start(tokens[:-1], model.scope)
         self._agreed += common_length(self._sequence.tokens[self._agreed :], tokens[self._agreed : -1])
         self._cache.truncate(self._sequence, self._agreed)
         unseen = [min(token, model.vocab_size - 1) for token in tokens[self._agreed :]]

@@ -1,7 +1,7 @@
 """The only generation loop: schedule, draft, run, sample, commit, emit."""
 
 import time
-from collections.abc import Generator, Iterator
+from collections.abc import Callable, Generator, Iterator
 from collections.abc import Sequence as Items
 
 import numpy as np
@@ -12,7 +12,6 @@ from forerun.engine.request import Completion, Piece, Request
 from forerun.engine.runner import Runner
 from forerun.engine.scheduler import Scheduler
 from forerun.engine.turns import Turns
-from forerun.errors import ForerunError
 from forerun.graph.batch import Batch
 from forerun.graph.ops import Floats
 
@@ -22,14 +21,21 @@ _NO_ROWS = np.empty((0, 0), np.float32)
 class Engine:
     """Threads may share one. Their requests then share its steps."""
 
-    def __init__(self, runner: Runner, drafts: DraftSource | None = None, longest_draft: int = 16) -> None:
+    def __init__(
+        self, runner: Runner, drafts: Callable[[int], DraftSource] | None = None, longest_draft: int = 16
+    ) -> None:
+        """`drafts` gives the source of each owner."""
         self.runner, self.turns = runner, Turns()
         self._scheduler = Scheduler(runner)
         self._drafts, self._longest_draft, self._policy = drafts, longest_draft, DraftPolicy()
         self._sessions: dict[Request, tuple[DraftSession, int]] = {}  # and the tokens dropped before it began
 
-    def complete(self, requests: Items[Request]) -> list[Completion]:
+    def submit(self, requests: Items[Request]) -> None:
+        """Queues requests for the steps that someone runs. Any thread may call it."""
         self._scheduler.waiting.extend([request for request in requests if not request.outcome])
+
+    def complete(self, requests: Items[Request]) -> list[Completion]:
+        self.submit(requests)
         try:
             return [self._wait(request) for request in requests]
         finally:
@@ -38,11 +44,10 @@ class Engine:
 
     def stream(self, request: Request) -> Generator[Piece, None, None]:
         """Yields the text as it comes. Closing the iterator ends the request."""
-        if not request.outcome:
-            self._scheduler.waiting.append(request)
+        self.submit([request])
         try:
             while request.pieces or not (request.outcome or request.cancelled):
-                self.turns.work_until(lambda: request.pieces or request.outcome or request.cancelled, self._step)
+                self.turns.work_until(lambda: request.pieces or request.outcome or request.cancelled, self.step)
                 if request.pieces:
                     yield request.pieces.popleft()
             yield from request.pieces  # another thread may have ended the request between the loop's two looks
@@ -59,10 +64,11 @@ class Engine:
             self._end_session(request)
 
     def _wait(self, request: Request) -> Completion:
-        self.turns.work_until(lambda: request.outcome, self._step)
+        self.turns.work_until(lambda: request.outcome, self.step)
         return request.result()
 
-    def _step(self) -> None:
+    def step(self) -> None:
+        """Advances the requests that there are. The caller must have the turn."""
         self.sweep()
         if not (rows := self._scheduler.plan()):
             return
@@ -74,7 +80,8 @@ class Engine:
             for lane, count in zip(request.lanes, counts, strict=True):
                 if count:
                     tokens = lane.tokens[len(lane.sequence) : len(lane.sequence) + count]
-                    batch.add(lane.sequence, tokens + draft, 1 + len(draft) if count == lane.backlog else 0)
+                    wanted = count if request.scores_prompt else 1 + len(draft) if count == lane.backlog else 0
+                    batch.add(lane.sequence, tokens + draft, wanted)
 
         started = time.perf_counter()
         logits = self.runner.decode(batch)
@@ -83,6 +90,9 @@ class Engine:
 
         for request, counts in rows.items():
             outputs = [logits.get(lane.sequence, _NO_ROWS) for lane in request.lanes]
+            if request.scores_prompt:
+                request.score_prompt(len(request.lanes[0].sequence), outputs[0])
+                outputs = [rows[lane.backlog - 1 :] for lane, rows in zip(request.lanes, outputs, strict=True)]
             accepted = self._sample(request, drafts.get(request, []), outputs)
             for lane, count in zip(request.lanes, counts, strict=True):
                 lane.commit(self.runner, count + accepted)
@@ -118,21 +128,19 @@ class Engine:
         """
         if request.outcome or not len(logits[0]):
             return 0
-        if self._drafts and request not in self._sessions:
-            self._sessions[request] = self._drafts.begin(), request.lanes[0].dropped
+        if self._drafts and request not in self._sessions and request.budget > 0:
+            self._sessions[request] = self._drafts(request.lanes[0].scope.owner).begin(), request.lanes[0].dropped
         known = len(request.tokens)
         request.timings.draft_n += len(draft)
-        for index, guess in enumerate([*draft, None]):
-            try:
-                token = request.sampler.sample(*(rows[index] for rows in logits))
-            except ForerunError as error:
-                request.outcome = error
-                return 0
-            request.emit(token, drafted=token == guess)
-            if request.outcome or token != guess:
-                break
-        accepted = len(request.tokens) - known - 1
-        if self._drafts:
+        try:
+            for index, guess in enumerate([*draft, None]):
+                if not request.advance([rows[index] for rows in logits], guess):
+                    break
+        except Exception as error:  # its options or its grammar; the step's other requests go on
+            request.outcome = error
+            return 0
+        accepted = max(len(request.tokens) - known - 1, 0)
+        if request in self._sessions:
             self._sessions[request][0].observe(request.tokens, draft, accepted, logits[0])
         return accepted
 

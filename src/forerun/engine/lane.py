@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from forerun.engine.runner import Runner
+from forerun.engine.scope import EVERYONE, Scope
 from forerun.engine.sequence import Sequence
 from forerun.engine.windows import Window
 from forerun.graph.backend import pages_for
@@ -26,8 +27,15 @@ class _Swapped:
 class Lane:
     """A request has one, or two under guidance. `tokens` is always at least one ahead of the sequence."""
 
-    def __init__(self, tokens: list[int], window: Window | None = None, message_ends: Container[int] = ()) -> None:
-        self.tokens, self.window, self._message_ends = tokens[:], window, message_ends
+    def __init__(
+        self,
+        tokens: list[int],
+        window: Window | None = None,
+        message_ends: Container[int] = (),
+        scope: Scope = EVERYONE,
+    ) -> None:
+        self.tokens, self.window, self.scope, self._message_ends = tokens[:], window, scope, message_ends
+        self.reusable = sys.maxsize  # the most that it may take from the cache
         self._marks: list[int] = []  # the lengths ahead at which a recurrent state is to be kept, descending
         self.dropped = 0  # tokens that shifts have taken out
         self.sequence = Sequence()  # in the cache from `enter` to `leave`
@@ -55,13 +63,15 @@ class Lane:
     def enter(self, runner: Runner) -> None:
         """Gets a sequence, with what is already known of the tokens. May raise CacheFullError."""
         if swapped := self._swapped:
-            self.sequence = runner.cache.allocate(self.tokens[: swapped.length])
+            self.sequence = runner.cache.allocate(self.tokens[: swapped.length], self.scope)
             self.sequence.edited, self.sequence.lag, self._swapped = True, swapped.lag, None
             for page, content in zip(self.sequence.pages, swapped.pages, strict=True):
                 runner.backend.page(page)[:] = content
         elif self.sequence not in runner.cache:
             # The last token is always evaluated, since logits are not kept.
-            self.sequence = runner.cache.start(self.tokens[: min(len(self.tokens) - 1, self.room)])
+            self.sequence = runner.cache.start(
+                self.tokens[: min(len(self.tokens) - 1, self.room, self.reusable)], self.scope
+            )
             self._marks = self._choose_marks(runner) if runner.cache.states else []
 
     def make_room(self, runner: Runner) -> None:
@@ -75,6 +85,7 @@ class Lane:
     def commit(self, runner: Runner, count: int) -> None:
         runner.cache.commit(self.sequence, count)
         runner.cache.publish(self.sequence)
+        self.reusable = max(self.reusable, len(self.sequence))  # what it has evaluated itself, should it be preempted
         while self._marks and self._marks[-1] <= len(self.sequence):
             self._marks.pop()
             runner.cache.states.checkpoint(self.sequence)
@@ -101,7 +112,12 @@ class Lane:
             len(self.tokens),
             [at + 1 for at, token in enumerate(self.tokens) if token in self._message_ends],
         )
-        likely = {runner.cache.known(self.tokens), *messages[:1], *messages[-2:-1], *range(0, end, _CHECKPOINT_EVERY)}
+        likely = {
+            runner.cache.known(self.tokens, self.scope),
+            *messages[:1],
+            *messages[-2:-1],
+            *range(0, end, _CHECKPOINT_EVERY),
+        }
         marks = [end]
         for mark in sorted(likely, reverse=True):
             if len(self.sequence) + LOGGED_ROWS < mark < marks[-1] - LOGGED_ROWS:

@@ -7,8 +7,11 @@ from collections.abc import Sequence as Items
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
+from forerun.engine.generation import Scoring
 from forerun.engine.lane import Lane
+from forerun.graph.ops import Floats
 from forerun.sampling import Sampler
+from forerun.sampling.scores import Score, score
 from forerun.text import TextStream, Tokenizer
 from forerun.text.stops import StopMatcher
 
@@ -35,6 +38,7 @@ class Completion:
 class Piece(NamedTuple):
     text: str
     drafted: bool
+    end: int  # how many tokens of the output have been heard with it
 
 
 class Request:
@@ -47,13 +51,17 @@ class Request:
         *,
         stop: Items[str] = (),
         until: Callable[[int], bool] | None = None,
-        special: bool = False,
+        special: bool | frozenset[int] = False,
+        scoring: Scoring | None = None,
         lends_lanes: bool = False,
     ) -> None:
         """`until` sees each new token, and may end the request. With `lends_lanes`, edited cells outlive it."""
         self.lanes, self.budget, self.lends_lanes = lanes, budget, lends_lanes
         self.tokens = lanes[0].tokens  # the prompt, then the output too, less what shifts have dropped
         self.output: list[int] = []
+        self.scores: list[Score] = []  # of the output, if there is `scoring`
+        self.prompt_scores: list[Score] = []  # from the prompt's second token on
+        self._scoring, self._prompt_length = scoring, len(self.tokens)
         self.sampler, self.timings = sampler, Timings()
         self.pieces: deque[Piece] = deque()  # for the caller to take, from any thread
         self.outcome: Completion | Exception | None = None
@@ -62,12 +70,40 @@ class Request:
         self._decoder, self._stops = TextStream(tokenizer, special), StopMatcher(stop)
         self._text: list[str] = []
         self._started = self._first_token = 0.0
-        if budget <= 0:
+        if budget <= 0 and not scoring:  # with it, the prompt is evaluated all the same
             self._finish("length")
 
     @property
     def is_decoding(self) -> bool:
         return all(lane.backlog == 1 for lane in self.lanes)
+
+    @property
+    def scores_prompt(self) -> bool:
+        """Whether it still wants the logits of its prompt's rows."""
+        return bool(self._scoring and self._scoring.prompt and len(self.prompt_scores) < self._prompt_length - 1)
+
+    @property
+    def stopping_word(self) -> str | None:
+        return self._stops.stopped
+
+    def score_prompt(self, start: int, logits: Floats) -> None:
+        """`logits` are the rows from index `start` on."""
+        top = self._scoring.top if self._scoring else 0
+        for index in range(len(self.prompt_scores), min(start + len(logits), self._prompt_length - 1)):
+            self.prompt_scores.append(score(logits[index - start], self.tokens[index + 1], top))
+
+    def advance(self, logits: list[Floats], guess: int | None) -> bool:
+        """Chooses the next token from each lane's row. Returns whether it was the guess, and the request goes on."""
+        if self.budget <= 0:
+            self.timings.prompt_ms = 1e3 * (time.perf_counter() - self._started)
+            self._finish("length")
+            return False
+        scoring = self._scoring
+        token = self.sampler.sample(logits[0].copy() if scoring else logits[0], *logits[1:])
+        if scoring:
+            self.scores.append(score(self.sampler.candidates if scoring.filtered else logits[0], token, scoring.top))
+        self._emit(token, drafted=token == guess)
+        return token == guess and not self.outcome
 
     def start(self) -> None:
         """Called whenever the request is admitted. Only the first time counts."""
@@ -75,7 +111,7 @@ class Request:
             self._started = time.perf_counter()
             self.timings.cache_n, self.timings.prompt_n = len(self.lanes[0].sequence), self.lanes[0].backlog
 
-    def emit(self, token: int, *, drafted: bool) -> None:
+    def _emit(self, token: int, *, drafted: bool) -> None:
         now, timings = time.perf_counter(), self.timings
         self._first_token = self._first_token or now
         timings.prompt_ms = 1e3 * (self._first_token - self._started)
@@ -104,4 +140,4 @@ class Request:
     def _write(self, text: str, drafted: bool) -> None:
         if text:
             self._text.append(text)
-            self.pieces.append(Piece(text, drafted))
+            self.pieces.append(Piece(text, drafted, len(self.output)))

@@ -55,7 +55,7 @@ class Runner:
         """The committed tokens that a recurrent state has yet to see. Their cells are written again, unchanged."""
         if not sequence.state or sequence.state.end == len(sequence):
             return None
-        earlier, unseen = Sequence(), sequence.tokens[sequence.state.end :]
+        earlier, unseen = Sequence(sequence.scope), sequence.tokens[sequence.state.end :]
         if EMBEDDED in unseen:
             raise InputError("a recurrent model cannot step back this far in a sequence that holds embedding rows")
         earlier.tokens, earlier.pages, earlier.state = sequence.tokens[: -len(unseen)], sequence.pages, sequence.state

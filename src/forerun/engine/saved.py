@@ -11,6 +11,7 @@ import numpy as np
 from xxhash import xxh3_64, xxh3_64_intdigest, xxh3_128
 
 from forerun.engine.runner import Runner
+from forerun.engine.scope import EVERYONE, Scope
 from forerun.engine.sequence import Sequence
 from forerun.errors import ContextOverflowError, InputError, ModelError
 from forerun.formats.atomic import replacing
@@ -44,13 +45,16 @@ class Identity(NamedTuple):
         fields = (value for op in program.ops for value in (type(op).__name__, *vars(op).values()))
         return cls(model, _digest([backend.arithmetic, *fields]))
 
+    def within(self, scope: Scope) -> Self:
+        return self._replace(arithmetic=_digest([self.arithmetic, scope.scales])) if scope.scales else self
+
 
 def write_state(path: Path, runner: Runner, identity: Identity, sequence: Sequence) -> None:
     if EMBEDDED in sequence.tokens:
         raise InputError("a sequence that holds embedding rows cannot be saved")
     backend, states = runner.backend, _states_to_save(runner, sequence)
     version = _WITH_STATES if backend.slot_count else _PAGES_ONLY
-    head = _HEADER.pack(_MAGIC, version, len(sequence), *identity, backend.page(0).size)
+    head = _HEADER.pack(_MAGIC, version, len(sequence), *identity.within(sequence.scope), backend.page(0).size)
     head += _STATES.pack(len(states), backend.state(0).size) if version == _WITH_STATES else b""
     head += np.array(sequence.tokens, "<i4").tobytes()
     try:
@@ -63,14 +67,14 @@ def write_state(path: Path, runner: Runner, identity: Identity, sequence: Sequen
         raise ModelError(f"{path}: the state cannot be saved: {error.strerror}") from None
 
 
-def read_state(path: Path, runner: Runner, identity: Identity) -> Sequence:
+def read_state(path: Path, runner: Runner, identity: Identity, scope: Scope = EVERYONE) -> Sequence:
     """Adds the file's sequence to the cache, and to its prefix index."""
     try:
         with path.open("rb") as file:
             tokens, arithmetic, states = _read_head(file, runner, identity.model)
-            sequence = runner.cache.allocate(tokens)
+            sequence = runner.cache.allocate(tokens, scope)
             try:
-                if arithmetic == identity.arithmetic:
+                if arithmetic == identity.within(scope).arithmetic:
                     _read_checked(file, (runner.backend.page(page).data for page in sequence.pages))
                     _read_states(file, runner, sequence, states)
                 elif tokens:
@@ -93,7 +97,7 @@ def is_current(path: Path, identity: Identity) -> bool:
 
 def _states_to_save(runner: Runner, sequence: Sequence) -> list[tuple[int, State]]:
     """The sequence's own, and the last checkpoints before it, from which a prompt that is sent again can go on."""
-    found = dict(runner.cache.states.along(sequence.tokens))
+    found = dict(runner.cache.states.along(sequence.tokens, sequence.scope))
     if sequence.state and sequence.state.reaches(len(sequence)) and sequence.tokens:
         found.setdefault(len(sequence), sequence.state)
     return sorted(found.items())[-_MOST_STATES:]

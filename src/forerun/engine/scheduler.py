@@ -10,6 +10,7 @@ from forerun.graph.backend import PAGE_TOKENS
 # A prompt shares a step with streams in pieces this small, so that they do not stall. Products are still near their
 # best speed at this size.
 _PROMPT_ROWS_BESIDE_STREAMS = 96
+_SCORED_PROMPT_ROWS = 96  # each has a row of logits, which may take a megabyte
 
 
 class Scheduler:
@@ -89,6 +90,7 @@ class Scheduler:
 def _share_out(request: Request, room: int) -> list[int]:
     """The lanes evaluate their last tokens in one step, since the sampler needs their logits together."""
     counts = []
+    room = min(room, _SCORED_PROMPT_ROWS) if request.scores_prompt else room
     for lane in request.lanes:
         counts.append(min(lane.backlog - 1, lane.stride, room))
         room -= counts[-1]

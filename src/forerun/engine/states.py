@@ -11,6 +11,7 @@ from dataclasses import replace
 import numpy as np
 from numpy.typing import NDArray
 
+from forerun.engine.scope import Scope
 from forerun.engine.sequence import Sequence
 from forerun.errors import CacheFullError
 from forerun.graph.batch import EMBEDDED
@@ -24,22 +25,22 @@ class States:
         self._slot_count, self._copy = slot_count, copy
         self._free = list(reversed(range(slot_count)))  # a stack, so that memory already touched is used first
         self._holders: Counter[State] = Counter()
-        self._checkpoints: dict[State, NDArray[np.int32]] = {}  # least recently used first
+        self._checkpoints: dict[State, tuple[Scope, NDArray[np.int32]]] = {}  # least recently used first
 
     def __bool__(self) -> bool:
         return bool(self._slot_count)
 
-    def resumable(self, tokens: list[int]) -> tuple[int, State | None]:
+    def resumable(self, tokens: list[int], scope: Scope) -> tuple[int, State | None]:
         """The most of `tokens` that a checkpoint can go on from, and that checkpoint."""
         if not self:
             return len(tokens), None
-        return max(self.along(tokens), key=lambda found: (found[0], -found[1].firm), default=(0, None))
+        return max(self.along(tokens, scope), key=lambda found: (found[0], -found[1].firm), default=(0, None))
 
-    def along(self, tokens: list[int]) -> list[tuple[int, State]]:
+    def along(self, tokens: list[int], scope: Scope) -> list[tuple[int, State]]:
         """Each checkpoint that can go on from a prefix of `tokens`, with the longest such prefix."""
         wanted, found = np.array(tokens, np.int32), []
-        for state, seen in self._checkpoints.items():
-            length = min(len(seen), len(wanted))
+        for state, (within, seen) in self._checkpoints.items():
+            length = min(len(seen), len(wanted)) if within == scope else 0
             different = np.flatnonzero(seen[:length] != wanted[:length])
             if (length := int(different[0]) if different.size else length) and state.reaches(length):
                 found.append((length, state))
@@ -61,7 +62,7 @@ class States:
             return
         length, nearest = len(sequence), sequence.state
         if not nearest or nearest.firm > length:
-            length, nearest = self.resumable(sequence.tokens)
+            length, nearest = self.resumable(sequence.tokens, sequence.scope)
             self.assign(sequence, nearest)
         try:
             own = self._unshared(nearest)
@@ -79,12 +80,12 @@ class States:
             return
         if briefly and sequence.fallback and sequence.fallback is not state:
             self._forget(sequence.fallback)
-        length, known = self.resumable(sequence.tokens)
+        length, known = self.resumable(sequence.tokens, sequence.scope)
         if known and length == len(sequence) and known.firm <= state.firm:
             self._checkpoints[known] = self._checkpoints.pop(known)
         elif sequence.tokens:
             self._holders[state] += state not in self._checkpoints
-            self._checkpoints[state] = np.array(sequence.tokens, np.int32)
+            self._checkpoints[state] = sequence.scope, np.array(sequence.tokens, np.int32)
             sequence.fallback = state if briefly else sequence.fallback
 
     def audit(self, sequences: set[Sequence]) -> None:

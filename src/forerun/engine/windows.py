@@ -17,6 +17,7 @@ class Shift:
     n_ctx: int
     keep: int
     moves_cells: bool = True  # if not, the newer half is evaluated again
+    discard: int = 0  # how many to drop, if not half
 
     def __post_init__(self) -> None:
         if self.keep > self.n_ctx - 3:
@@ -27,7 +28,7 @@ class Shift:
 
     def edit(self, runner: Runner, sequence: Sequence) -> slice:
         """Returns the tokens that it dropped."""
-        count = (len(sequence) - self.keep) // 2
+        count = min(self.discard, len(sequence) - self.keep) or (len(sequence) - self.keep) // 2
         if not self.moves_cells:
             runner.cache.truncate(sequence, self.keep)
             return slice(self.keep, self.keep + count)

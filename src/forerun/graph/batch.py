@@ -21,6 +21,10 @@ class Paged(Protocol):
     lag: int  # how far the position of a new entry is behind its index
     state: State | None
 
+    @property
+    def scales(self) -> tuple[float, ...] | None:
+        """What `ops.Scales` gives for it, if not the usual."""
+
     def __len__(self) -> int:
         """The number of committed tokens."""
 

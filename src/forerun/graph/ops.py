@@ -80,6 +80,11 @@ class Constant(Op):
 
 
 @dataclass(eq=False, repr=False)
+class Scales(Constant):
+    """The adapters' scales. A sequence may bring its own."""
+
+
+@dataclass(eq=False, repr=False)
 class Columns(Op):
     """From every run of `period` values, `size` of them from `first` on."""
 

@@ -7,14 +7,14 @@ import numpy as np
 
 from forerun.errors import ModelError
 from forerun.formats.gguf import GGUFFile, Tensor
-from forerun.graph.ops import Floats, MatMul, Op
+from forerun.graph.ops import Floats, Function, Gated, MatMul, Op, Scales
 from forerun.models.adjustments import Adjustments
 
 
 class Lora:
     """Adds scale × alpha / rank × B (A x) to a product. The weights stay as they are, so nothing is requantised."""
 
-    def __init__(self, path: Path, scale: float, architecture: str) -> None:
+    def __init__(self, path: Path, scale: Op, architecture: str) -> None:
         self._file, self._scale = GGUFFile(path), scale
         if self._file.get("adapter.type", str, "") != "lora":
             raise ModelError(f"{path} is not a LoRA adapter")
@@ -33,10 +33,9 @@ class Lora:
         if not rank or down.shape != (rank, x.width) or up.shape != (y.width, rank):
             shapes = f"{up.shape} × {down.shape} does not fit {name}, which is {y.width, x.width}"
             raise ModelError(f"{self._file.path} is an adapter for another model: {shapes}")
-        if not self._scale:
-            return y
-        factor = self._scale * (self._file.get("adapter.lora.alpha", float, 0.0) or rank) / rank
-        return y + MatMul(MatMul(x, down), Tensor.of(up.name, up.to_float() * np.float32(factor)))
+        factor = (self._file.get("adapter.lora.alpha", float, 0.0) or rank) / rank
+        scaled = Gated(self._scale, MatMul(x, down), Function("identity"))
+        return y + MatMul(scaled, Tensor.of(up.name, up.to_float() * np.float32(factor)))
 
     def check_all_used(self) -> None:
         if self._unused:
@@ -44,6 +43,15 @@ class Lora:
             raise ModelError(
                 f"{self._file.path}: tensor {name!r:.80} lacks its pair, or adapts no product of this model"
             )
+
+
+def loras(adjustments: Adjustments, architecture: str) -> list[Lora]:
+    """Their scales are an input of the program, so that the sequences of one step may differ in them."""
+    scales = Scales(np.array([scale for _, scale in adjustments.lora], np.float32))
+    return [
+        Lora(path, scale, architecture)
+        for (path, _), scale in zip(adjustments.lora, scales.split(*[1] * scales.width), strict=True)
+    ]
 
 
 def steering(adjustments: Adjustments, layers: int, width: int) -> dict[str, Floats]:

@@ -14,7 +14,7 @@ from forerun.formats.gguf import GGUFFile
 from forerun.graph import ops
 from forerun.graph.ops import Floats, Function, Op, Rotation
 from forerun.graph.program import Program, trace
-from forerun.models.adapters import Lora, steering
+from forerun.models.adapters import loras, steering
 from forerun.models.adjustments import Adjustments
 from forerun.models.checkpoint import Checkpoint
 from forerun.models.parameters import Parameters
@@ -57,7 +57,7 @@ class Architecture:
         self.epsilon = parameters.number(f"attention.layer_norm{'' if self.checkpoint.layer_norm else '_rms'}_epsilon")
         self.table = parameters.tensor("token_embd.weight", None, self.width)
         self._n_ctx = n_ctx or self.context_length
-        self._adapters = [Lora(path, scale, file.architecture) for path, scale in adjustments.lora]
+        self._adapters = loras(adjustments, file.architecture)
         self._steering = steering(adjustments, self.layers, self.width)
 
     def program(self) -> Program:

@@ -96,8 +96,7 @@ class SamplingOptions:
 
     @property
     def order(self) -> list[str]:
-        names = (name.strip().lower().replace("-", "_") for name in self.samplers)
-        return [_ALIASES.get(name, name) for name in names]
+        return list(map(_canonical, self.samplers))
 
     def biases(self) -> list[tuple[int, float]]:
         """False bans a token, as does minus infinity."""
@@ -110,3 +109,12 @@ class SamplingOptions:
         return [
             (int(token), -math.inf if bias is False or bias < -_LARGE else min(bias, _LARGE)) for token, bias in pairs
         ]
+
+
+def is_sampler(name: str) -> bool:
+    return _canonical(name) in SAMPLERS
+
+
+def _canonical(name: str) -> str:
+    name = name.strip().lower().replace("-", "_")
+    return _ALIASES.get(name, name)

@@ -31,8 +31,11 @@ class Sampler:
     Its state advances only on the tokens that it returns. `history` is the text before them, for the penalties.
     """
 
-    def __init__(self, options: SamplingOptions, tokenizer: Tokenizer, history: Sequence[int], n_ctx: int) -> None:
-        self._options = options
+    def __init__(
+        self, options: SamplingOptions, tokenizer: Tokenizer, history: Sequence[int], n_ctx: int, choice: int = 0
+    ) -> None:
+        self._options, self._choice = options, f" {choice}" if choice else ""
+        self.candidates = Candidates(np.empty(0, np.float32))  # that the last token was drawn from
         self.seed = secrets.randbits(32) if options.seed in (None, -1, 2**32 - 1) else options.seed
         self._count = 0
         self._mu = 2 * options.mirostat_tau
@@ -110,6 +113,7 @@ class Sampler:
         candidates = Candidates(logits)
         for stage in self._chain:
             candidates = stage(candidates)
+        self.candidates = candidates
         if len(candidates.logits) == 1:
             return candidates.token(0), 1.0
         chances = candidates.chances()
@@ -119,7 +123,7 @@ class Sampler:
 
     def _uniform(self, purpose: str) -> float:
         """In (0, 1]."""
-        key = f"{self.seed} {self._count} {purpose}".encode()
+        key = f"{self.seed} {self._count} {purpose}{self._choice}".encode()
         return ((int.from_bytes(hashlib.blake2b(key, digest_size=8).digest()) >> 11) + 1) / 2**53
 
     @staticmethod

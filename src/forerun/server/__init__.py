@@ -1,0 +1,1 @@
+"""`forerun serve`: HTTP in the dialects of OpenAI, Anthropic and llama-server, over the one engine."""

@@ -1,0 +1,38 @@
+"""The forms that a raw prompt may take."""
+
+from collections.abc import Callable
+
+from pydantic import StrictInt
+
+from forerun.server.errors import ApiError
+from forerun.server.fields import Body, Mixed
+from forerun.server.service import Service
+from forerun.server.settings import MOST_CHOICES
+
+
+class PromptObject(Body):
+    prompt_string: str
+    multimodal_data: tuple[str, ...] = ()
+
+
+Prompts = str | PromptObject | list[StrictInt | str | Mixed | PromptObject]
+
+
+def reader(service: Service, given: Prompts) -> Callable[[], list[list[int]]]:
+    """A list with a token id in it is one prompt, and any other list is several."""
+    several = given if isinstance(given, list) and not any(isinstance(item, int) for item in given) else [given]
+    if len(several) > MOST_CHOICES:
+        raise ApiError(400, f"prompt lists {len(several)} prompts, and may list at most {MOST_CHOICES}", "prompt")
+
+    def encode(prompt: object) -> list[int]:
+        if isinstance(prompt, PromptObject):
+            if prompt.multimodal_data:
+                raise ApiError(400, "prompt.multimodal_data: this server takes only text", "prompt")
+            prompt = prompt.prompt_string
+        if isinstance(prompt, str) or (
+            isinstance(prompt, list) and all(isinstance(part, int | str) for part in prompt)
+        ):
+            return service.tokenize(prompt, add_special=True)
+        raise ApiError(400, "prompt has token ids beside whole prompts", "prompt")
+
+    return lambda: [encode(prompt) for prompt in several]

@@ -1,0 +1,1 @@
+"""One file for each dialect, and one for the routes that generate nothing."""

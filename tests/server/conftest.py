@@ -1,0 +1,71 @@
+"""Real servers on loopback, started as the command starts them, in a thread of this process."""
+
+import threading
+import time
+from contextlib import ExitStack, contextmanager
+from unittest.mock import patch
+
+import httpx
+import pytest
+
+from forerun.cli import main
+from forerun.server.process import Server
+
+
+class Served(httpx.Client):
+    def __init__(self, server):
+        super().__init__(base_url=server.url, timeout=60, trust_env=False)
+        self.server, self.url = server, server.url
+
+    @property
+    def service(self):
+        return self.server.app.state.service
+
+    def ask(self, path, **body):
+        """The JSON of a reply that must succeed."""
+        response = self.post(path, json=body)
+        assert response.status_code == 200, response.text
+        return response.json()
+
+
+def until(condition):
+    deadline = time.monotonic() + 60
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.002)
+
+
+@contextmanager
+def serving(model, *flags):
+    servers, run = [], Server.run
+    with patch.object(Server, "run", lambda self: servers.append(self) or run(self)):
+        thread = threading.Thread(target=main, args=[["serve", "-m", str(model), "--port", "0", *map(str, flags)]])
+        thread.start()
+        until(lambda: (servers and servers[0].app.state.service) or not thread.is_alive())
+    assert thread.is_alive(), "the server did not start"
+    try:
+        with Served(servers[0]) as served:
+            yield served
+    finally:
+        servers[0].stop()
+        thread.join()
+
+
+@pytest.fixture
+def serve():
+    """Starts a server for one test, as in serve(model, "--api-key", "k")."""
+    with ExitStack() as stack:
+        yield lambda model, *flags: stack.enter_context(serving(model, *flags))
+
+
+@pytest.fixture(scope="module")
+def server(tiny):
+    """Of a tiny random model."""
+    with serving(tiny(), "--metrics", "-t", 1, "--cache-ram", 16) as served:
+        yield served
+
+
+@pytest.fixture(scope="module")
+def smollm_server(smollm):
+    with serving(smollm, "-c", 2048, "--cache-ram", 256) as served:
+        yield served
