@@ -1,0 +1,64 @@
+// The chats. Each is a record of its own, so that tabs never write over chats that they have not touched.
+//
+// A chat is {id, revision, updated, messages}. A message is {role, content}, and a reply has more: see reply.js.
+
+import { isReply } from "./reply.js";
+import { names, read, watch, write } from "./storage.js";
+
+const KIND = "chat.";
+const chats = new Map();
+
+for (const name of names()) load(name);
+
+export const newChat = () => ({ id: randomId(), revision: null, updated: 0, messages: [] });
+export const findChat = (id) => chats.get(id);
+export const allChats = () => [...chats.values()].sort((a, b) => b.updated - a.updated);
+
+/** Returns whether it was stored. If not, it lasts as long as the tab does. */
+export function saveChat(chat) {
+  const stored = read(KIND + chat.id);
+  if (stored && stored.revision !== chat.revision) {
+    // Another tab has continued it too. That version keeps the id, and this one becomes a chat of its own.
+    load(KIND + chat.id);
+    chat.id = randomId();
+  }
+  chat.updated = Date.now();
+  chats.set(chat.id, chat);
+  const revision = randomId();
+  if (!write(KIND + chat.id, { ...chat, revision })) return false;
+  chat.revision = revision;
+  return true;
+}
+
+export function deleteChat(chat) {
+  chats.delete(chat.id);
+  write(KIND + chat.id, null);
+}
+
+/** Takes in what other tabs change, except in chats that are busy here, and calls back with the chat's id. */
+export function watchChats(isBusy, changed) {
+  watch((name) => {
+    const id = name.slice(KIND.length);
+    if (!name.startsWith(KIND) || isBusy(chats.get(id))) return;
+    load(name);
+    changed(id);
+  });
+}
+
+function load(name) {
+  if (!name.startsWith(KIND)) return;
+  const id = name.slice(KIND.length);
+  const chat = read(name);
+  if (isChat(chat)) chats.set(id, { ...chat, id });
+  else chats.delete(id);
+}
+
+function isChat(chat) {
+  const isMessage = (message) => (message?.role === "user" ? typeof message.content === "string" : isReply(message));
+  return Array.isArray(chat?.messages) && chat.messages.length > 0 && chat.messages.every(isMessage);
+}
+
+/** crypto.randomUUID is absent from pages that are served over plain HTTP. */
+function randomId() {
+  return crypto.getRandomValues(new BigUint64Array(1))[0].toString(36);
+}

@@ -1,0 +1,55 @@
+// The settings' dialog, and what it adds to a request. Only what the user has set is sent.
+
+import { byId, notify } from "./dom.js";
+import { read, watch, write } from "./storage.js";
+
+const NUMBERS = ["temperature", "top_k", "top_p", "min_p", "max_tokens", "seed"];
+const RANDOM_SEED = 2 ** 32 - 1;
+
+const dialog = byId("settings");
+const form = dialog.querySelector("form");
+const marks = byId("mark-drafts");
+let settings = load();
+
+watch((name) => {
+  if (name === "settings") settings = load();
+});
+
+byId("open-settings").onclick = () => {
+  for (const [name, value] of Object.entries(settings)) form.elements[name].value = value;
+  dialog.showModal();
+};
+form.elements.cancel.onclick = () => dialog.close();
+form.onsubmit = (event) => {
+  event.preventDefault();
+  settings = Object.fromEntries(new FormData(form));
+  if (!write("settings", settings)) notify("The browser’s storage is full or off, so the settings will not be kept.");
+  dialog.close();
+};
+
+marks.checked = read("marks") === true;
+marks.onchange = () => write("marks", marks.checked);
+
+export function showDefaults(defaults) {
+  const shown = { ...defaults };
+  if (shown.seed === RANDOM_SEED) shown.seed = "random";
+  if (shown.max_tokens < 0) shown.max_tokens = "no limit";
+  for (const name of NUMBERS) form.elements[name].placeholder = shown[name] ?? "";
+}
+
+export function requestFor(messages) {
+  const { system, thinking } = settings;
+  const turns = [{ role: "system", content: system.trim() }, ...messages].filter(({ content }) => content);
+  return {
+    // The server refuses half a surrogate pair, which a paste can leave behind.
+    messages: turns.map(({ role, content }) => ({ role, content: content.toWellFormed() })),
+    ...Object.fromEntries(NUMBERS.filter((name) => settings[name]).map((name) => [name, Number(settings[name])])),
+    ...(thinking && { chat_template_kwargs: { enable_thinking: thinking === "on" } }),
+  };
+}
+
+function load() {
+  const stored = read("settings");
+  const text = (name) => (typeof stored?.[name] === "string" ? stored[name] : "");
+  return Object.fromEntries(["system", "thinking", ...NUMBERS].map((name) => [name, text(name)]));
+}
