@@ -24,7 +24,7 @@ def adapt_every_product(base, folder, *, rslora):
     """Writes adapter/ and merged.gguf. The first layer has its own rank and alpha."""
     weights, factors, random = load_file(base / "model.safetensors"), {}, np.random.default_rng(0)
     for name, weight in weights.items():
-        if weight.ndim == 2 and not any(part in name for part in ("embed_tokens", "embed_in", "wte", "wpe")):
+        if weight.ndim == 2 and not any(part in name for part in ("embed_tokens", "embed_in", "wte", "wpe", ".experts")):
             weight = weight.T if ".c_" in name else weight
             rank, alpha = (2, 3) if ".0." in name else (4, 6)
             down, up = (random.normal(0, 0.05, s).astype("f4") for s in ((rank, weight.shape[1]), (len(weight), rank)))
@@ -36,8 +36,8 @@ def adapt_every_product(base, folder, *, rslora):
     convert(folder / "merged", folder / "merged.gguf", "F32")
 
 
-# Their conversions reorder rows, reorder columns too, regroup a fused product, and transpose.
-@pytest.mark.parametrize("family", ["llama", "qwen35", "gptneox", "gpt2"])
+# Their conversions reorder rows, reorder columns too, make a vector of a row, regroup, and transpose.
+@pytest.mark.parametrize("family", ["llama", "qwen35", "qwen35moe", "gptneox", "gpt2"])
 def test_an_adapter_gives_the_logits_of_the_merged_model(forerun, tiny, tmp_path, family):
     base = tiny(family, "F32")
     adapt_every_product(base.parent, tmp_path, rslora=family == "llama")

@@ -1,3 +1,5 @@
+import json
+
 import numpy as np
 import pytest
 
@@ -102,3 +104,19 @@ def test_a_config_that_would_be_misread_is_refused_by_name(llama, changes, messa
 def test_a_window_that_no_layer_uses_is_accepted(llama, changes):
     llama.edit("config.json", **{"use_sliding_window": True, "sliding_window": 8, "max_window_layers": 0} | changes)
     assert llama.convert().architecture == "llama"
+
+
+def test_a_huge_size_is_refused_without_tensors_to_contradict_it(llama, forerun):
+    llama.edit("config.json", vocab_size=2**31 - 1)
+    assert "makes vocab_size 2147483647" in forerun("convert", llama.path, "--vocab-only", "-o", llama.outfile).stderr
+
+
+def test_gemma2_has_its_caps_unless_the_config_says_null(empty):
+    make_checkpoint(empty.path, "gemma2")
+    config = json.loads((empty.path / "config.json").read_text())
+    del config["final_logit_softcapping"]
+    (empty.path / "config.json").write_text(json.dumps(config))
+    empty.edit("config.json", attn_logit_softcapping=None, sliding_window=None)
+    keys = hyperparameters(empty.convert(), "gemma2.")
+    assert (keys["final_logit_softcapping"], keys["attention.sliding_window"]) == (30, 0)
+    assert "attn_logit_softcapping" not in keys

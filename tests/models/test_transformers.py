@@ -95,6 +95,7 @@ def test_long_rope_keeps_its_short_factors_in_a_short_context(tmp_path):
     [
         ("gemma3", "Gemma3", "language_model.model."),
         ("gemma4", "Gemma4", "model.language_model."),
+        ("gemma4", "Gemma4Unified", "model.language_model."),
         ("qwen35moe", "Qwen3_5Moe", "model.language_model."),
     ],
 )
@@ -109,6 +110,7 @@ def test_the_text_model_is_taken_from_a_multimodal_checkpoint(tmp_path, family, 
     others = [
         "model.visual.blocks.0.attn.qkv.weight",
         "vision_tower.x.bias",
+        "model.vision_embedder.pos_embedding",
         "mtp.layers.0.mlp.experts.0.up_proj.weight",
     ]
     save_file(tensors | dict.fromkeys(others, np.ones(3, "f4")), tmp_path / "model.safetensors")

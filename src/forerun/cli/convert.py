@@ -15,11 +15,10 @@ from forerun.convert.adapter import named_base, read_adapter
 from forerun.convert.folder import ADAPTER_CONFIG, holds_only_adapter, read_json
 from forerun.convert.ggml import Unrecorded, read_ggml
 from forerun.convert.source import Source, files_in
-from forerun.convert.writing import Recipe, Split, parse_outtype, write_model
+from forerun.convert.writing import Recipe, Split, parse_outtype, with_types, write_model
 from forerun.errors import ForerunError, InputError, ModelError
 from forerun.hub.names import parse_name
 from forerun.hub.sources import downloaded
-from forerun.quantize.recipes import choose_types
 
 
 def _size(text: str) -> int:
@@ -131,10 +130,7 @@ def _outfile(given: Path, name: str, outtype: str) -> Path:
 
 
 def _describe(source: Source, recipe: Recipe | None, split: Split, outfile: Path) -> None:
-    metadata = {key: field.value for key, field in source.writer.kv_data[0].items()}
-    types = choose_types(recipe, {tensor.name: tensor.shape for tensor in source.tensors}, metadata) if recipe else {}
-    typed = (replace(t, type=types.get(t.name, WeightType.F32)) if t.type is None else t for t in source.tensors)
-    shards = split.divide(typed)
+    shards = split.divide(with_types(source.writer, source.tensors, recipe))
     for number, shard in enumerate(shards, 1):
         part = f", shard {number} of {len(shards)}" if len(shards) > 1 else ""
         print(f"{outfile}{part}: {len(shard)} tensors, {sum(tensor.size for tensor in shard):,} bytes")

@@ -27,7 +27,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    file = GGUFFile(hub.resolve(args.name if args.model is None else args.model))
+    file = GGUFFile(hub.resolve(args.name if args.model is None else args.model), as_written=True)
     if args.json or args.json_array:
         print(json.dumps(_report(file, tensors=not args.no_tensors, arrays=args.json_array)))
         return

@@ -78,7 +78,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> None:
     outfile, outtype, threads = _operands(args.operands)
     recipe = _recipe(outtype, args)
-    file = GGUFFile(args.source)
+    file = GGUFFile(args.source, as_written=True)
     if not file.tensors:
         raise ModelError(f"{file.path}: it has no tensors")
     shapes = {name: tensor.shape for name, tensor in file.tensors.items()}

@@ -14,7 +14,8 @@ from forerun.convert.writing import parse_outtype, write_model
 from forerun.errors import ModelError
 from forerun.models import architectures
 from forerun.models.checkpoint import Checkpoint
-from forerun.models.settings import Config
+from forerun.models.parameters import MAX_SIZE
+from forerun.models.settings import Config, Metadata
 
 log = logging.getLogger(__name__)
 
@@ -39,7 +40,7 @@ def read_checkpoint(folder: Path, name: str, *, vocab_only: bool = False) -> Sou
     """With `vocab_only`, the folder need not hold any weights."""
     config = read_json(folder / "config.json")
     architecture, checkpoint = find_architecture(config)
-    metadata = checkpoint.metadata()
+    metadata = _checked(checkpoint.metadata())
     weights = None if vocab_only else Weights(folder)
     tensors = plan_tensors(weights, architecture, checkpoint) if weights else []
 
@@ -54,7 +55,16 @@ def read_checkpoint(folder: Path, name: str, *, vocab_only: bool = False) -> Sou
 def check_config(source: Path) -> None:
     """Raises what `convert` would about config.json, so that nobody downloads weights that cannot be used."""
     config = read_json(source / "config.json")
-    find_architecture(config)[1].metadata()
+    _checked(find_architecture(config)[1].metadata())
+
+
+def _checked(metadata: Metadata) -> Metadata:
+    """Tensors would bear the sizes out, but a vocabulary is converted without any."""
+    for key, value in metadata.items():
+        for entry in value if isinstance(value, list) else [value]:
+            if isinstance(entry, int) and not 0 <= entry <= MAX_SIZE:
+                raise ModelError(f"config.json makes {key} {entry}, but it must be from 0 to {MAX_SIZE}")
+    return metadata
 
 
 def find_architecture(config: Config) -> tuple[str, Checkpoint]:

@@ -145,6 +145,8 @@ def _places(outputs: NDArray[np.intp], inputs: NDArray[np.intp], width: int) -> 
 
 
 def _layout(converted: Lazy, width: int) -> _Layout:
+    if converted.shape == (width,):  # GGUF keeps a product with one output as a vector
+        return _Layout(np.zeros(1, np.intp), converted.read(slice(0, width)).astype(np.intp))
     rows, step = converted.shape[0], max(1, SLAB_VALUES // width)
     inputs, outputs = converted.read(slice(0, 1))[0].astype(np.intp) % width, []
     for start in range(0, rows, step):

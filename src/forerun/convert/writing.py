@@ -22,7 +22,7 @@ from forerun.formats.atomic import check_output, replacing
 from forerun.quantize.encoding import Rows, encode_all
 from forerun.quantize.recipes import Recipe, choose_types, parse_outtype
 
-__all__ = ["PlannedTensor", "Recipe", "Split", "parse_outtype", "write_model"]
+__all__ = ["PlannedTensor", "Recipe", "Split", "parse_outtype", "with_types", "write_model"]
 
 SLAB_VALUES = 1 << 22  # 16 MB as floats; this, not the largest tensor, sets the memory that writing needs
 _MAX_SHARDS = 0xFFFF  # split.count has 16 bits
@@ -66,6 +66,13 @@ class Split:
         return shards or [[]]
 
 
+def with_types(writer: gguf.GGUFWriter, tensors: Sequence[PlannedTensor], recipe: Recipe | None) -> list[PlannedTensor]:
+    """Gives each tensor that names no type the recipe's, or F32."""
+    metadata = {key: field.value for key, field in writer.kv_data[0].items()}
+    types = choose_types(recipe, {tensor.name: tensor.shape for tensor in tensors}, metadata) if recipe else {}
+    return [replace(t, type=types.get(t.name, WeightType.F32)) if t.type is None else t for t in tensors]
+
+
 def write_model(
     writer: gguf.GGUFWriter,
     path: Path,
@@ -79,16 +86,13 @@ def write_model(
 ) -> list[Path]:
     """Writes the metadata that `writer` holds and then the tensors, and returns the files, which appear together.
 
-    Without a recipe the metadata is left as it is, and tensors that name no type are F32. No file of `inputs` is
-    ever replaced. `importance` has a row for each matrix of a 2-D or 3-D tensor.
+    Without a recipe the metadata is left as it is. No file of `inputs` is ever replaced.
+    `importance` has a row for each matrix of a 2-D or 3-D tensor.
     """
-    types = {}
+    typed = with_types(writer, tensors, recipe)
     if recipe:
-        metadata = {key: field.value for key, field in writer.kv_data[0].items()}
-        types = choose_types(recipe, {tensor.name: tensor.shape for tensor in tensors}, metadata)
         _set(writer, gguf.Keys.General.FILE_TYPE, recipe.file_type, gguf.GGUFValueType.UINT32)
         _set(writer, gguf.Keys.General.QUANTIZATION_VERSION, gguf.GGML_QUANT_VERSION, gguf.GGUFValueType.UINT32)
-    typed = [replace(t, type=types.get(t.name, WeightType.F32)) if t.type is None else t for t in tensors]
     shards = (split or Split()).divide(typed)
     paths = _output_paths(path, len(shards), list(inputs))
     threads = threads or usable_cores()

@@ -1,5 +1,6 @@
 """Writing a file so that a failure or a kill never leaves half of it under its name."""
 
+import errno
 import os
 import secrets
 import stat
@@ -8,6 +9,8 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from forerun.errors import InputError
+
+_NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
 def check_output(path: Path, inputs: Iterable[Path]) -> None:
@@ -33,5 +36,9 @@ def replacing(path: Path) -> Iterator[Path]:
         with partial.open("rb+") as written:
             os.fsync(written.fileno())
         partial.replace(path)
+    except OSError as error:
+        if error.errno in _NO_ROOM or error.filename == str(partial):  # it names no file, or one that nobody knows
+            error.filename = str(path)
+        raise
     finally:
         partial.unlink(missing_ok=True)

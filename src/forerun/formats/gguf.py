@@ -10,6 +10,7 @@ from gguf import GGMLQuantizationType, dequantize
 from numpy.typing import NDArray
 
 from forerun.errors import ModelError
+from forerun.formats.dialects import standardise
 from forerun.formats.gguf_header import Header, TensorEntry, read_header
 
 T = TypeVar("T")
@@ -64,7 +65,8 @@ class Tensor:
 class GGUFFile:
     """A model in one file, or in several shards of which `path` is the first."""
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, *, as_written: bool = False) -> None:
+        """`as_written` is for showing or copying a file: it leaves another converter's dialect alone."""
         self.path = Path(path)
         self.paths = [self.path]
         header, self.tensors = _open(self.path)
@@ -73,6 +75,8 @@ class GGUFFile:
         self.value_types = header.value_types  # as the file declares them: UINT32, [STRING] and so on
         if (count := self.get("split.count", int, 1)) > 1:
             self._add_shards(count)
+        if not as_written:
+            standardise(self)
 
     @property
     def architecture(self) -> str:

@@ -51,6 +51,8 @@ class Architecture:
         self.parameters = parameters = Parameters(file)
         self.context_length = parameters.size("context_length")
         self.layers = parameters.size("block_count") - parameters.count("nextn_predict_layers")
+        if self.layers < 1:
+            raise parameters.error("nextn_predict_layers leaves no layer of block_count to the model itself")
         self.width = parameters.size("embedding_length")
         self.heads = parameters.size("attention.head_count")
         self.head_size = parameters.size("attention.key_length", self.width // self.heads)
@@ -91,7 +93,10 @@ class Architecture:
 
     def linear(self, name: str, x: Op, width: int) -> Op:
         weight = self.parameters.tensor(f"{name}.weight", width, x.width)
-        y: Op = ops.MatMul(x, weight, self.parameters.optional(f"{name}.bias", weight.shape[0]))
+        return self.adapted(name, x, ops.MatMul(x, weight, self.parameters.optional(f"{name}.bias", weight.shape[0])))
+
+    def adapted(self, name: str, x: Op, y: Op) -> Op:
+        """`y`, the named product of `x`, with what the adapters add to it."""
         for adapter in self._adapters:
             y = adapter.adapt(f"{name}.weight", x, y)
         return y

@@ -46,7 +46,7 @@ SOURCE_NAME = re.compile(
 )
 # Other modalities, token predictors, and what old checkpoints saved although it follows from the config.
 _NOT_THE_TEXT_MODEL = re.compile(
-    r"(model\.)?(visual|vision_tower|audio_tower|embed_vision|embed_audio|multi_modal_projector|mtp)\..*"
+    r"(model\.)?(visual|vision_(tower|embedder)|audio_tower|embed_(vision|audio)|multi_modal_projector|mtp)\..*"
     r"|.*\.(rotary_emb\.inv_freq|(attn|attention)\.(masked_)?bias)"
 )
 

@@ -2,7 +2,6 @@
 
 import numpy as np
 
-from forerun.errors import ModelError
 from forerun.graph import ops
 from forerun.graph.ops import Function, Op
 from forerun.models.blocks import Architecture, Block
@@ -45,10 +44,7 @@ def delta_net(model: Architecture, block: Block, x: Op) -> Op:
     def of_length(heads: Op, length: float) -> Op:
         return ops.Norm(heads, np.full(key_size, length * key_size**-0.5, np.float32), model.epsilon / key_size)
 
-    bias = (
-        f"{block}.ssm_dt" if f"{block}.ssm_dt" in parameters else f"{block}.ssm_dt.bias"
-    )  # Ollama's name, or the usual
-    step = ops.Apply(alpha + ops.Constant(parameters.vector(bias, heads)), Function("softplus"))
+    step = ops.Apply(alpha + ops.Constant(parameters.vector(f"{block}.ssm_dt.bias", heads)), Function("softplus"))
     strength, rates = ops.Apply(beta, Function("sigmoid")), parameters.vector(f"{block}.ssm_a", heads)
     read = ops.DeltaRule(value, of_length(query, key_size**-0.5), of_length(key, 1), step, strength, rates, key_size)
     normed = model.norm(f"{block}.ssm_norm", read, value_width // heads)
@@ -63,8 +59,6 @@ def delta_net_metadata(checkpoint: Checkpoint) -> Metadata:
     if recurrent := [kind == "linear_attention" for kind in settings.items("layer_types", checkpoint.layers, str)]:
         metadata["attention.recurrent_layers"] = recurrent
         interval = [*recurrent, False].index(False) + 1
-    if inner >= 2**31:
-        raise ModelError("config.json: the linear attention's values are too wide")
     return metadata | {"full_attention_interval": interval}
 
 

@@ -11,6 +11,9 @@ from forerun.models.checkpoint import GELUS, NAMES, Checkpoint
 from forerun.models.lazy import Lazy
 from forerun.models.settings import Metadata
 
+GEMMA_DEFAULTS = {"tie_word_embeddings": True, "head_dim": 256, "sliding_window": 4096, "query_pre_attn_scalar": 256}
+_CAPS = {"attn_logit_softcapping": 50, "final_logit_softcapping": 30}
+
 
 class Gemma2Checkpoint(Checkpoint):
     classes: ClassVar[tuple[str, ...]] = ("Gemma2ForCausalLM",)
@@ -20,14 +23,16 @@ class Gemma2Checkpoint(Checkpoint):
         "pre_feedforward_layernorm": "ffn_norm",
         "post_feedforward_layernorm": "post_ffw_norm",
     }
-    defaults = {"tie_word_embeddings": True, "head_dim": 256, "sliding_window": 4096, "query_pre_attn_scalar": 256}
+    defaults = {**GEMMA_DEFAULTS, **_CAPS}
     activations = GELUS
     norm_offset = 1.0  # what the model adds to a norm's stored weights
 
     def metadata(self) -> Metadata:
         self.settings.require("use_bidirectional_attention", False, "vision")
-        caps = self.settings.numbers_if_set({key: key for key in ("attn_logit_softcapping", "final_logit_softcapping")})
-        return super().metadata() | caps | {"attention.scale": self.settings.number("query_pre_attn_scalar") ** -0.5}
+        caps = self.settings.numbers_if_set({key: key for key in _CAPS})
+        scale = self.settings.number("query_pre_attn_scalar") ** -0.5
+        # A file that names no window is taken to have the usual one.
+        return {"attention.sliding_window": 0, **super().metadata(), **caps, "attention.scale": scale}
 
     def adapt(self, name: str, tensor: Lazy) -> Lazy:
         return tensor.map(lambda weight: weight + np.float32(self.norm_offset)) if "norm" in name else tensor

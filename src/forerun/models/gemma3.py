@@ -2,7 +2,7 @@
 
 from forerun.graph.ops import Rotation
 from forerun.models.blocks import Block
-from forerun.models.gemma2 import Gemma2, Gemma2Checkpoint
+from forerun.models.gemma2 import GEMMA_DEFAULTS, Gemma2, Gemma2Checkpoint
 from forerun.models.rope import window_rotation
 from forerun.models.rope_settings import rope_settings
 from forerun.models.settings import Metadata
@@ -11,7 +11,7 @@ from forerun.models.settings import Metadata
 class Gemma3Checkpoint(Gemma2Checkpoint):
     classes = ("Gemma3ForCausalLM", "Gemma3ForConditionalGeneration")
     defaults = {
-        **Gemma2Checkpoint.defaults,
+        **GEMMA_DEFAULTS,
         "vocab_size": 262208,
         "num_attention_heads": 8,
         "num_key_value_heads": 4,

@@ -10,7 +10,7 @@ from forerun.formats.gguf import GGUFFile, Tensor
 from forerun.graph.ops import Floats
 
 _log = logging.getLogger(__name__)
-_MAX_SIZE = 2**24  # far above any real width, count or context, and far below what the native core's ints hold
+MAX_SIZE = 2**24  # far above any real width, count or context, and far below what the native core's ints hold
 
 
 class TensorError(ModelError):
@@ -36,8 +36,8 @@ class Parameters:
     def size(self, key: str, default: int | None = None) -> int:
         key = f"{self._file.architecture}.{key}"
         value: int = self._file.get(key, int) if default is None else self._file.get(key, int, default)
-        if not 0 < value <= _MAX_SIZE:
-            raise self.error(f"{key} is {value}, but must be from 1 to {_MAX_SIZE}")
+        if not 0 < value <= MAX_SIZE:
+            raise self.error(f"{key} is {value}, but must be from 1 to {MAX_SIZE}")
         return value
 
     def count(self, key: str, default: int = 0, layer: int | None = None) -> int:
@@ -45,8 +45,8 @@ class Parameters:
         key = f"{self._file.architecture}.{key}"
         listed = self._listed(key, layer)
         value = self._file.get(key, int, default) if listed is None else listed
-        if not 0 <= value <= _MAX_SIZE:
-            raise self.error(f"{key} is {value}, but must be from 0 to {_MAX_SIZE}")
+        if not 0 <= value <= MAX_SIZE:
+            raise self.error(f"{key} is {value}, but must be from 0 to {MAX_SIZE}")
         return value
 
     def pattern(self, key: str, period: int, layer: int) -> bool:
@@ -79,7 +79,7 @@ class Parameters:
             raise TensorError(f"{self._file.path}: tensor {name} is missing", name, ())
         tensor = self._file.tensors[name]
         expected = tuple(want or have for want, have in zip(shape, (*tensor.shape, 1, 1), strict=False))
-        if tensor.shape != expected or not all(0 < size <= _MAX_SIZE for size in expected):
+        if tensor.shape != expected or not all(0 < size <= MAX_SIZE for size in expected):
             cause = f"tensor {name} has shape {tensor.shape}, but the model needs {expected}"
             raise TensorError(f"{self._file.path}: {cause}", name, expected)
         self.ignore(name)

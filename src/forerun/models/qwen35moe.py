@@ -31,7 +31,8 @@ class Qwen35Moe(Qwen35):
     checkpoint = Qwen35MoeCheckpoint
 
     def feed_forward(self, block: Block, x: Op) -> Op:
-        name = f"{block}.ffn_gate_inp_shexp.weight"
-        gate = ops.MatMul(x, Tensor.of(name, self.parameters.vector(name, self.width)[None]))
+        name = f"{block}.ffn_gate_inp_shexp"
+        row = Tensor.of(f"{name}.weight", self.parameters.vector(f"{name}.weight", self.width)[None])
+        gate = self.adapted(name, x, ops.MatMul(x, row))
         shared = self.dense(block, x, self.parameters.count("expert_shared_feed_forward_length"), "_shexp")
         return self.experts(block, x) + ops.Gated(gate, shared, Function("sigmoid"))

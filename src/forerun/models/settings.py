@@ -38,7 +38,7 @@ class Settings:
         value = self.get(key, default)
         if value is None:
             raise ModelError(f"config.json lacks {key}")
-        if isinstance(value, bool) or not isinstance(value, int | float) or not 0 < value < 1e38:
+        if isinstance(value, bool) or not isinstance(value, int | float) or not 1e-38 < value < 1e38:
             raise ModelError(f"config.json: {key} must be a positive number, not {value!r:.40}")
         return float(value)
 
@@ -65,7 +65,7 @@ class Settings:
         values = self.get(key, [])
         if not isinstance(values, list) or len(values) not in (0, length):
             raise ModelError(f"config.json: {key} must be a list of {length} entries")
-        if not all(isinstance(value, kind) for value in values):
+        if not all(isinstance(value, kind) and not isinstance(value, bool) for value in values):
             raise ModelError(f"config.json: {key} holds an entry of the wrong type")
         return values
 

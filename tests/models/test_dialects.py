@@ -1,0 +1,82 @@
+"""Files as Ollama and early converters wrote them give what today's files do."""
+
+import numpy as np
+import pytest
+
+from forerun import LLM, ModelError
+from forerun.formats.gguf import GGUFFile
+from tests.edited_models import edited
+
+TOKENS = list(range(3, 100))
+VISION = {"v.blk.0.attn_q.weight": np.ones((4, 4)), "v.patch_embed.weight": np.ones((2, 2, 2, 2))}
+
+
+def same_logits(first, second):
+    return np.array_equal(*(LLM(path, n_ctx=128).logits(TOKENS) for path in (first, second)))
+
+
+def renamed(path, old, new):
+    tensors = {name: tensor.to_float() for name, tensor in GGUFFile(path).tensors.items() if name.endswith(old)}
+    assert tensors
+    return dict.fromkeys(tensors) | {name.replace(old, new): values for name, values in tensors.items()}
+
+
+@pytest.mark.parametrize("family", ["qwen35", "qwen35moe"])
+def test_ollamas_qwen35_loads_and_says_what_it_skipped(tiny, tmp_path, caplog, family):
+    ours = tiny(family, "F32")
+    keys = {"rope.dimension_sections": [2, 1, 1], "attention.head_count_kv": [0, 0, 2], "ssm.v_head_reordered": True}
+    keys |= {"attention.recurrent_layers": None, "vocab_size": None}
+    keys |= {"feed_forward_length": 0} if family == "qwen35moe" else {}
+    tensors = renamed(ours, ".ssm_dt.bias", ".ssm_dt") | VISION | {"mtp.fc.weight": np.ones((4, 4))}
+    assert same_logits(ours, edited(ours, tmp_path / "m.gguf", {f"{family}.{k}": v for k, v in keys.items()}, tensors))
+    assert "skipped 3 tensors" in caplog.text
+
+
+def test_a_token_predictor_that_counts_as_a_layer_is_left_out(tiny, tmp_path):
+    ours, keys = tiny("qwen35", "F32"), {"qwen35.block_count": 4, "qwen35.nextn_predict_layers": 1}
+    assert same_logits(ours, edited(ours, tmp_path / "m.gguf", keys, {"blk.3.nextn.enorm.weight": np.ones(64)}))
+
+
+@pytest.mark.parametrize("size", ["1B", "4B"])
+def test_ollamas_gemma3_gets_its_rope_and_loses_the_image_token(tiny, tmp_path, size):
+    base = tiny("gemma3", "F32")
+    usual = {"attention.layer_norm_rms_epsilon": 1e-6, "rope.freq_base": 1e6, "rope.freq_base_swa": 1e4}
+    usual |= {"rope.scaling.factor": 8.0} if size == "4B" else {"rope.freq_base": 5e5}
+    usual = {f"gemma3.{key}": value for key, value in usual.items()}
+    stored = GGUFFile(base).metadata
+    keys = dict.fromkeys(usual) | ({} if size == "4B" else {"gemma3.rope.global.freq_base": 5e5})
+    keys["tokenizer.ggml.tokens"] = [*stored["tokenizer.ggml.tokens"], "<image_soft_token>"]
+    keys["tokenizer.ggml.token_type"] = [*stored["tokenizer.ggml.token_type"].tolist(), 3]
+    theirs = edited(base, tmp_path / "theirs.gguf", keys, VISION if size == "4B" else {})
+    assert same_logits(edited(base, tmp_path / "usual.gguf", usual), theirs)
+
+
+def test_ollamas_gemma4_keeps_its_experts_scales_and_its_merges(tiny, tmp_path, forerun):
+    ours = tiny("gemma4-moe", "F32")
+    tensors = renamed(ours, "ffn_down_exps.scale", "ffn_gate_inp.per_expert_scale")
+    assert same_logits(ours, edited(ours, tmp_path / "m.gguf", tensors=tensors))
+    theirs = edited(ours, tmp_path / "theirs.gguf", {"tokenizer.ggml.model": "llama"}, tensors)
+    assert GGUFFile(theirs).metadata["tokenizer.ggml.model"] == "gemma4"
+    assert forerun("quantize", theirs, tmp_path / "copy.gguf", "COPY").returncode == 0
+    assert (tmp_path / "copy.gguf").read_bytes() == theirs.read_bytes()
+
+
+def test_the_first_gemma2_files_get_their_window_and_caps(tiny, tmp_path):
+    usual = {"attention.sliding_window": 4096, "attn_logit_softcapping": 50.0, "final_logit_softcapping": 30.0}
+    base, usual = tiny("gemma2", "F32"), {f"gemma2.{key}": value for key, value in usual.items()}
+    early = edited(base, tmp_path / "early.gguf", dict.fromkeys(usual))
+    assert same_logits(edited(base, tmp_path / "usual.gguf", usual), early)
+    assert GGUFFile(early).metadata["gemma2.attention.sliding_window"] == 4096
+
+
+@pytest.mark.parametrize(
+    ("keys", "tensors", "cause"),
+    [
+        ({"qwen35.ssm.v_head_reordered": False}, {}, "value heads are in the checkpoint's order"),
+        ({"qwen35.nextn_predict_layers": 3}, {}, "leaves no layer"),
+        ({}, {"blk.0.ffn_gate.0.weight": np.ones((4, 4))}, "experts one by one"),
+    ],
+)
+def test_a_layout_that_cannot_run_is_refused_by_cause(tiny, tmp_path, keys, tensors, cause):
+    with pytest.raises(ModelError, match=cause):
+        LLM(edited(tiny("qwen35", "F32"), tmp_path / "m.gguf", keys, tensors))
