@@ -73,7 +73,7 @@ class _Writer:
         cut = request.result().finish_reason == "length"
         usage = {"input_tokens": prompt, "output_tokens": new, "total_tokens": prompt + new}
         details = {
-            "input_tokens_details": {"cached_tokens": cached},
+            "input_tokens_details": {"cached_tokens": cached, "cache_write_tokens": 0},
             "output_tokens_details": {"reasoning_tokens": self._reply.reasoning_tokens},
         }
         return self._head | {

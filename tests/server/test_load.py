@@ -1,0 +1,146 @@
+"""Many clients, clients that leave, a full pool and a full queue."""
+
+import json
+import signal
+import socket
+import subprocess
+import sys
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from urllib.parse import urlsplit
+
+import httpx
+import numpy as np
+import pytest
+
+from forerun.backends.cpu import CpuBackend
+from tests.server.conftest import until
+
+PROMPT = np.random.default_rng(0).integers(3, 320, size=300).tolist()
+OPTIONS = {"temperature": 0, "ignore_eos": True, "n_predict": 40, "n_probs": 2}
+
+
+class Gate:
+    """Holds the engine within each step until it is let through."""
+
+    def __init__(self, monkeypatch):
+        self.steps, self._passes, run = [], threading.Semaphore(0), CpuBackend.run
+
+        def held(backend, batch):
+            self.steps.append(len(batch))
+            assert self._passes.acquire(timeout=60)
+            return run(backend, batch)
+
+        monkeypatch.setattr(CpuBackend, "run", held)
+
+    def allow(self, count=10_000):
+        self._passes.release(count)
+
+
+@pytest.fixture
+def gate(monkeypatch, serve):
+    gate = Gate(monkeypatch)
+    yield gate
+    gate.allow()
+
+
+def send(server, **body):
+    """Returns the open connection."""
+    address, content = urlsplit(server.url), json.dumps(body).encode()
+    connection = socket.create_connection((address.hostname, address.port))
+    connection.sendall(
+        b"POST /completion HTTP/1.1\r\nHost: x\r\nContent-Length: %d\r\n\r\n%s" % (len(content), content)
+    )
+    return connection
+
+
+def outcome(server, prompt):
+    result = server.ask("/completion", prompt=prompt, **OPTIONS)
+    return result["content"], result["completion_probabilities"]
+
+
+@pytest.mark.parametrize("family", ["llama", "qwen35"])
+def test_a_crowd_in_a_small_pool_gets_the_bytes_of_solo_runs(serve, tiny, family):
+    model = tiny(num_hidden_layers=32) if family == "llama" else tiny(family)
+    prompts = [PROMPT[:length] for length in (200, 200, 130, 64, 1)] + [PROMPT[start:][:150] for start in range(1, 8)]
+    alone = serve(model, "--draft", "off", "-t", 1)
+    expected = [outcome(alone, prompt) for prompt in prompts]
+    crowded = serve(model, "--cache-ram", 1, "-c", 256, "-np", 8, "-t", 1)
+    with ThreadPoolExecutor(len(prompts)) as pool:
+        for _ in "cold", "warm":
+            assert list(pool.map(lambda prompt: outcome(crowded, prompt), prompts)) == expected
+    assert crowded.service.runtime.engine.runner.cache.audit() == 0
+
+
+@pytest.mark.parametrize("stream", [False, True])
+@pytest.mark.parametrize(("steps", "kept"), [(2, 128), (7, 299)], ids=["in prefill", "in decoding"])
+def test_a_client_that_leaves_stops_its_work_and_keeps_its_prefix(serve, tiny, gate, stream, steps, kept):
+    server = serve(tiny(), "-ub", 64, "--draft", "off", "--cache-ram", 8)
+    with send(server, prompt=PROMPT, ignore_eos=True, stream=stream):
+        gate.allow(steps - 1)
+        until(lambda: len(gate.steps) == steps)
+        request = server.service.worker.slots[0].request
+    until(lambda: request.cancelled)
+    gate.allow()
+    until(lambda: not server.service.worker.slots[0].request)
+    assert len(gate.steps) == steps
+    assert server.service.runtime.engine.runner.cache.audit() == 0
+    assert server.ask("/completion", prompt=PROMPT, n_predict=1)["timings"]["cache_n"] == kept
+
+
+def test_a_full_queue_refuses_at_once_and_a_client_that_leaves_it_costs_nothing(serve, tiny, gate):
+    server = serve(tiny(), "-np", 1, "--max-queue", 1, "--metrics")
+
+    def waiting():
+        return "requests_deferred 1.0" in server.get("/metrics").text
+
+    with send(server, prompt=[5], n_predict=1) as first:
+        until(lambda: gate.steps)
+        with send(server, prompt=PROMPT):
+            until(waiting)
+            refusal = server.post("/v1/completions", json={"prompt": [5]})
+            assert (refusal.status_code, refusal.headers["retry-after"]) == (429, "1")
+            assert server.get("/slots", params={"fail_on_no_slot": 1}).status_code == 503
+            assert server.get("/health").status_code == 200
+        until(lambda: not waiting())
+        gate.allow()
+        assert first.recv(100).startswith(b"HTTP/1.1 200")
+    assert server.ask("/completion", prompt=[5, 6], n_predict=1)["stop"]
+    assert gate.steps == [1, 1]
+
+
+def test_a_request_that_fails_midway_disturbs_no_other(server):
+    banned = {"grammar": 'root ::= "ab" "c"', "logit_bias": [["c", False]], "prompt": [5]}
+    expected = outcome(server, PROMPT)
+    with ThreadPoolExecutor(2) as pool:
+        other = pool.submit(outcome, server, PROMPT)
+        assert server.post("/completion", json=banned).status_code == 400
+        last = server.post("/completion", json=banned | {"stream": True}).text.split("data: ")[-1]
+    assert "the grammar allows no token" in json.loads(last)["error"]["message"]
+    assert other.result() == expected
+
+
+def test_the_server_outlives_a_step_that_runs_out_of_memory(server, monkeypatch):
+    def fail(*_):
+        raise MemoryError
+
+    with monkeypatch.context() as patch:
+        patch.setattr(CpuBackend, "run", fail)
+        assert server.post("/completion", json={"prompt": [5]}).status_code == 503
+    assert server.ask("/completion", prompt=[5], n_predict=2)["stop"]
+
+
+def test_a_signal_lets_a_running_request_end(tiny, tmp_path):
+    flags = "--port", "0", "--context-shift", "-c", "256", "-lcd", tmp_path / "learned"
+    command = [sys.executable, "-m", "forerun", "serve", "-m", tiny(), *flags]
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
+        try:
+            url = process.stderr.readline().split()[-1]
+            request = {"prompt": [5], "n_predict": 2000, "ignore_eos": True, "stream": True}
+            with httpx.stream("POST", f"{url}/completion", json=request, trust_env=False, timeout=60) as response:
+                process.send_signal(signal.SIGTERM)
+                assert '"tokens_predicted":2000' in response.read().decode()
+            assert (process.wait(60), process.stderr.read()) == (0, "")
+        finally:
+            process.kill()
+    assert (tmp_path / "learned").exists()

@@ -1,0 +1,82 @@
+import numpy as np
+import pytest
+
+from tests.server.conftest import serving
+
+PROMPT = np.random.default_rng(0).integers(3, 320, size=200).tolist()
+OPTIONS = {"prompt": PROMPT, "seed": 1, "ignore_eos": True, "n_predict": 40}
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    (folder := tmp_path_factory.mktemp("outer") / "slots").mkdir()
+    return folder
+
+
+@pytest.fixture(scope="module")
+def server(tiny, folder):
+    with serving(tiny(), "--slot-save-path", folder, "--api-key", "one,two", "-np", 2) as served:
+        served.headers["x-api-key"] = "one"
+        yield served
+
+
+@pytest.mark.parametrize("family", ["llama", "gemma3", "qwen35"])
+def test_save_restart_restore_resend(serve, tiny, tmp_path, family):
+    first = serve(tiny(family), "--slot-save-path", tmp_path)
+    result = first.ask("/completion", **OPTIONS)
+    saved = first.ask(f"/slots/{result['id_slot']}?action=save", filename="my chat.bin")
+    assert (saved["n_saved"], saved["n_written"]) == (239, (tmp_path / "my chat.bin").stat().st_size)
+
+    second = serve(tiny(family), "--slot-save-path", tmp_path)
+    assert second.ask("/slots/3?action=restore", filename="my chat.bin")["n_restored"] == 239
+    again = second.ask("/completion", **OPTIONS, id_slot=3)
+    assert (again["content"], again["timings"]["cache_n"], again["id_slot"]) == (result["content"], 199, 3)
+    assert second.post("/slots/3?action=erase").json()["n_erased"] == 239
+    assert second.ask("/completion", **OPTIONS)["timings"]["cache_n"] == 0
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "",
+        "..",
+        "../out",
+        "/tmp/out",
+        "a/b",
+        "a\\b",
+        "C:out",
+        ".hidden",
+        "a\0b",
+        "a\n",
+        "nul.txt",
+        "end.",
+        "é" * 150,
+        "link",
+    ],
+)
+def test_a_file_name_cannot_leave_its_folder(server, folder, name):
+    if not (folder / "link").is_symlink():
+        (folder / "link").symlink_to(folder.parent / "target")
+    for action in "save", "restore":
+        refusal = server.post(f"/slots/0?action={action}", json={"filename": name})
+        assert (refusal.status_code, refusal.json()["error"]["param"]) == (400, "filename")
+    assert [path.name for path in folder.parent.iterdir()] == ["slots"]
+
+
+def test_a_missing_or_damaged_file_is_named_without_its_folder(server, folder):
+    (folder / "junk").write_bytes(b"junk")
+    for name, cause in ("absent", "no such file"), ("junk", "not a saved state"):
+        message = server.post("/slots/0?action=restore", json={"filename": name}).json()["error"]["message"]
+        assert message.startswith(f"filename {name}: ")
+        assert cause in message
+
+
+def test_keys_share_no_prefix_no_draft_and_no_slot(server):
+    def run(key):
+        return server.post("/completion", json=OPTIONS | {"id_slot": 1}, headers={"x-api-key": key}).json()["timings"]
+
+    assert [run(key)["cache_n"] for key in ("one", "one", "two", "two")] == [0, 199, 0, 199]
+    drafts = server.service.runtime.engine._drafts
+    assert drafts(0).tiers is not drafts(1).tiers
+    assert server.post("/slots/1?action=save", json={"filename": "theirs"}).status_code == 403
+    assert [slot["is_processing"] for slot in server.get("/slots").json()] == [False, False]
