@@ -67,9 +67,8 @@ def main() -> None:
             direct, served = time.perf_counter() - started, stream(client, {"prompt": prompt, **OPTIONS})
             assert served.tokens == expected
             shares.append(direct / served.seconds)
-    print(
-        f"\nOne streaming client gets {median(shares):.1%} of the library's speed ({min(shares):.1%} to {max(shares):.1%})."
-    )
+    spread = f"{min(shares):.1%} to {max(shares):.1%}"
+    print(f"\nOne streaming client gets {median(shares):.1%} of the library's speed ({spread}).")
 
 
 if __name__ == "__main__":
