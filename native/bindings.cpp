@@ -1,6 +1,7 @@
 // The module forerun._native. Its signatures are in _native.pyi.
 #include <nanobind/nanobind.h>
 #include <nanobind/ndarray.h>
+#include <nanobind/stl/array.h>
 #include <nanobind/stl/map.h>
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/pair.h>
@@ -52,9 +53,11 @@ using FunctionName = std::pair<std::string, float>;
 
 Function function(const FunctionName& named) {
     static const std::map<std::string, Curve> curves{
-        {"identity", Curve::kIdentity},    {"silu", Curve::kSilu},        {"gelu", Curve::kGelu},
-        {"exact_gelu", Curve::kExactGelu}, {"sigmoid", Curve::kSigmoid},  {"clamped_silu", Curve::kClampedSilu},
-        {"softplus", Curve::kSoftplus},    {"soft_cap", Curve::kSoftCap}, {"clamp", Curve::kClamp},
+        {"identity", Curve::kIdentity}, {"silu", Curve::kSilu},
+        {"gelu", Curve::kGelu},         {"exact_gelu", Curve::kExactGelu},
+        {"sigmoid", Curve::kSigmoid},   {"clamped_silu", Curve::kClampedSilu},
+        {"softplus", Curve::kSoftplus}, {"soft_cap", Curve::kSoftCap},
+        {"clamp", Curve::kClamp},       {"relu", Curve::kRelu},
         {"scale", Curve::kScale}};
     require(curves.contains(named.first), "no such function");
     return {curves.at(named.first), named.second};
@@ -88,10 +91,14 @@ Experts experts(const Executor& e, const ExpertIds& ids) {
     return result;
 }
 
-void append_observer(Executor& e, const std::vector<int>& ids, const nb::callable& observer) {
+std::vector<const Buffer*> buffers_of(Executor& e, const std::vector<int>& ids) {
     std::vector<const Buffer*> buffers;
     for (const int id : ids) buffers.push_back(&e.buffer(id));
-    e.append("observe", [buffers, observer](Step& step) {
+    return buffers;
+}
+
+void append_observer(Executor& e, const std::vector<int>& ids, const nb::callable& observer) {
+    e.append("observe", [buffers = buffers_of(e, ids), observer](Step& step) {
         const nb::gil_scoped_acquire locked;
         nb::list copies;
         for (const Buffer* buffer : buffers) {
@@ -104,12 +111,23 @@ void append_observer(Executor& e, const std::vector<int>& ids, const nb::callabl
     });
 }
 
-void run(Executor& e, std::vector<int> tokens, const Vector& embeddings,
-         std::vector<std::tuple<int, int, std::vector<int>, int, int, int, Floats>> spans, std::vector<int> outputs,
-         const Array<float>& logits) {
-    Batch batch{std::move(tokens), span(embeddings), {}, std::move(outputs)};
-    for (auto& [start, rows, pages, lag, slot, replay, scales] : spans) {
-        batch.spans.push_back({start, rows, std::move(pages), lag, slot, replay, std::move(scales)});
+void append_attention(Executor& e, int query, int layer, float scale, int window, float cap,
+                      const std::optional<Vector>& slopes, const std::optional<Vector>& sinks, const std::string& reach,
+                      const std::optional<Vector>& biases, int out) {
+    static const std::map<std::string, Reach> reaches{
+        {"sequence", Reach::kSequence}, {"span", Reach::kSpan}, {"source", Reach::kSource}};
+    require(reaches.contains(reach), "no such reach");
+    const Scoring scoring{scale, window, cap, copy(slopes), copy(sinks), reaches.at(reach), copy(biases)};
+    e.append("attention", attention(e.buffer(query), e.layer(layer), scoring, e.buffer(out)), reach == "span");
+}
+
+using SpanFields = std::tuple<int, int, std::vector<int>, int, int, int, Floats, int, int, std::vector<Place>>;
+
+void run(Executor& e, std::vector<int> tokens, const Vector& embeddings, std::vector<SpanFields> spans,
+         std::vector<int> outputs, bool hidden, const Array<float>& logits) {
+    Batch batch{std::move(tokens), span(embeddings), {}, std::move(outputs), hidden};
+    for (SpanFields& fields : spans) {
+        batch.spans.push_back(std::apply([](auto&... field) { return Span{std::move(field)...}; }, fields));
     }
     const Unlocked unlocked;
     e.run(batch, span(logits));
@@ -156,28 +174,28 @@ NB_MODULE(_native, m) {
              [](Executor& e, const Vector& usual, int out) { e.append("embed", scales(copy(usual), e.buffer(out))); })
         .def("embed", [](Executor& e, int table, float scale, bool first,
                          int out) { e.append("embed", embed(e.matrix(table), scale, first, e.buffer(out)), true); })
-        .def("embed_positions", [](Executor& e, int table,
-                                   int out) { e.append("embed", embed_positions(e.matrix(table), e.buffer(out))); })
+        .def("embed_positions",
+             [](Executor& e, int table, int part, int out) {
+                 e.append("embed", embed_positions(e.matrix(table), part, e.buffer(out)));
+             })
+        .def("given", [](Executor& e, int first, int out) { e.append("embed", given(first, e.buffer(out)), true); })
+        .def("join", [](Executor& e, const std::vector<int>& ids,
+                        int out) { e.append("columns", join(buffers_of(e, ids), e.buffer(out))); })
         .def("norm", [](Executor& e, int x, const NormFields& norm,
                         int out) { e.append("norm", normalize(e.buffer(x), norm_of(norm), e.buffer(out))); })
         .def("matmul", append_matmul, nb::arg(), nb::arg(), nb::arg().none(), nb::arg())
-        .def("rope_turns",
-             [](Executor& e, const Vector& frequencies, float scale, bool interleaved, int out) {
-                 e.append("rope", rope_turns({copy(frequencies), scale, interleaved}, e.buffer(out)));
-             })
+        .def(
+            "rope_turns",
+            [](Executor& e, const Vector& frequencies, float scale, bool interleaved, std::vector<int> parts, int out) {
+                e.append("rope", rope_turns({copy(frequencies), scale, interleaved, std::move(parts)}, e.buffer(out)));
+            })
         .def("rope",
              [](Executor& e, int x, int turns, int head_size, bool interleaved, int out) {
                  e.append("rope", rope(e.buffer(x), e.buffer(turns), head_size, interleaved, e.buffer(out)));
              })
         .def("store", &Executor::append_store)
-        .def(
-            "attention",
-            [](Executor& e, int query, int layer, float scale, int window, float cap,
-               const std::optional<Vector>& slopes, const std::optional<Vector>& sinks, int out) {
-                e.append("attention", attention(e.buffer(query), e.layer(layer),
-                                                {scale, window, cap, copy(slopes), copy(sinks)}, e.buffer(out)));
-            },
-            nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg().none(), nb::arg().none(), nb::arg())
+        .def("attention", append_attention, nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg().none(),
+             nb::arg().none(), nb::arg(), nb::arg().none(), nb::arg())
         .def("route", [](Executor& e, int scores, const Vector& scales,
                          int out) { e.append("route", route(e.buffer(scores), copy(scales), e.buffer(out))); })
         .def("expert_product",
@@ -215,10 +233,16 @@ NB_MODULE(_native, m) {
                            int out) { e.append("columns", columns(e.buffer(x), first, size, period, e.buffer(out))); })
         .def("observe", append_observer)
         .def("select_outputs", &Executor::select_outputs)
+        .def("hidden", &Executor::append_hidden)
         .def_prop_ro("page_bytes", &Executor::page_bytes)
         .def_prop_ro("state_bytes", &Executor::state_bytes)
         .def("allocate", &Executor::allocate)
-        .def("run", run, nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg().noconvert())
+        .def("run", run, nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg().noconvert())
+        .def("write_cells",
+             [](Executor& e, const std::vector<int>& pages, int start, const Vector& rows) {
+                 const Unlocked unlocked;
+                 e.write_cells(pages, start, span(rows));
+             })
         .def("copy_page", &Executor::copy_page, nb::call_guard<Unlocked>())
         .def("use_threads", &Executor::use_threads)
         .def("copy_state", &Executor::copy_state, nb::call_guard<Unlocked>())

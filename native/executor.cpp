@@ -23,7 +23,7 @@ Mapping pool_of(int count, size_t bytes) {
 Executor::Executor(std::string_view kernel_set_name, int threads, int max_rows, int spin_microseconds)
     : step_{kernel_set(kernel_set_name), ThreadPool(within(threads, 1024, "threads must be from 1 to 1024"),
                                                     std::chrono::microseconds(spin_microseconds))},
-      max_rows_(within(max_rows, 8192, "a step must hold from 1 to 8192 tokens")) {}
+      max_rows_(within(max_rows, 65536, "a step must hold from 1 to 65536 tokens")) {}
 
 int Executor::add_buffer(int width) {
     // An odd number of cache lines apart, rows do not compete for the same cache sets.
@@ -51,12 +51,14 @@ void Executor::append(std::string name, Operation operation, bool needs_all_rows
     program_.push_back({std::move(name), std::move(operation)});
 }
 
-int Executor::append_store(int key, int value, int head_size, std::string_view key_type, std::string_view value_type) {
+int Executor::append_store(int key, int value, int head_size, std::string_view key_type, std::string_view value_type,
+                           bool kept) {
     require(page_count_ == 0, "the pools are already allocated");
     const int heads = buffer(key).width / within(head_size, kLargestSize, "attention's heads do not fit");
-    const Layer added{&cache_kernels(key_type), &cache_kernels(value_type), heads, head_size, step_.page_bytes};
+    const Layer added{&cache_kernels(key_type), &cache_kernels(value_type), heads, head_size,
+                      kept ? step_.page_bytes : 0};
     append("attention", store_cells(buffer(key), buffer(value), added), true);
-    step_.page_bytes += heads * added.head_bytes();
+    step_.page_bytes = std::max(step_.page_bytes, added.offset + heads * added.head_bytes());
     layers_.push_back(added);
     return static_cast<int>(layers_.size()) - 1;
 }
@@ -80,6 +82,18 @@ int Executor::select_outputs(const std::vector<int>& ids, int vocab_size) {
     return static_cast<int>(buffers_.size()) - 1;
 }
 
+void Executor::append_hidden(int id) {
+    require(logits_ && !hidden_ && &buffer(id) != logits_,
+            "the hidden state lies between the selection and the logits");
+    hidden_ = &buffer(id);
+    append("select outputs", [this](Step& step) {
+        if (!step.batch->hidden) return;
+        for (size_t row = 0; row < step.batch->outputs.size(); ++row)
+            std::copy_n(hidden_->row(static_cast<int>(row)), hidden_->width, logits_->data + row * hidden_->width);
+        step.rows = 0;
+    });
+}
+
 void Executor::allocate(int pages, int slots) {
     const std::lock_guard lock(running_);
     require(page_count_ == 0, "the pools are already allocated");
@@ -98,24 +112,35 @@ const CacheKernels& Executor::cache_kernels(std::string_view name) const {
     throw std::invalid_argument("unknown cache type '" + std::string(name) + "'; known: " + known);
 }
 
+void Executor::check(const Span& span) const {
+    require(span.rows > 0 && span.start >= 0 && span.start <= kLargestSize, "a span's start is out of range");
+    require(span.lag >= 0 && span.lag <= span.start, "a span's positions are out of range");
+    require(span.places.empty() || std::ssize(span.places) == span.rows, "a span's positions do not fit its rows");
+    for (const Place& place : span.places) require(std::ranges::min(place) >= 0, "a span's positions are out of range");
+    require(span.source >= 0 && span.source <= span.start && span.sight <= kLargestSize,
+            "a span's reach is out of range");
+    require(std::ssize(span.pages) >= divide_up(std::max(span.start + span.rows, span.sight), kPageTokens),
+            "a span has too few pages");
+    for (const int page : span.pages) require(page >= 0 && page < page_count_, "a page is outside the pool");
+    require(span.slot >= 0 && span.slot < slot_count_, "a state is outside the pool");
+    require(span.replay >= 0 && span.replay <= std::min(span.start, kLoggedRows), "a span replays too many rows");
+}
+
 void Executor::check(const Batch& batch, size_t logits) const {
     require(logits_, "the program is not complete");
     require(!batch.tokens.empty() && std::ssize(batch.tokens) <= max_rows_, "a step has no rows, or too many");
     int64_t rows = 0;
     for (const Span& span : batch.spans) {
         rows += within(span.rows, max_rows_, "a span has no rows, or too many");
-        require(span.start >= 0 && span.start <= kLargestSize, "a span's start is out of range");
-        require(span.lag >= 0 && span.lag <= span.start, "a span's positions are out of range");
-        require(std::ssize(span.pages) >= divide_up(span.start + span.rows, kPageTokens), "a span has too few pages");
-        for (const int page : span.pages) require(page >= 0 && page < page_count_, "a page is outside the pool");
-        require(span.slot >= 0 && span.slot < slot_count_, "a state is outside the pool");
-        require(span.replay >= 0 && span.replay <= std::min(span.start, kLoggedRows), "a span replays too many rows");
+        check(span);
     }
     require(rows == std::ssize(batch.tokens), "the spans do not add up to the tokens");
     for (int previous = -1; const int row : batch.outputs) {
         require(row > std::exchange(previous, row) && row < rows, "output rows are out of range or order");
     }
-    require(logits == batch.outputs.size() * logits_->width, "the logits have the wrong size");
+    require(!batch.hidden || hidden_, "the program has no hidden state");
+    require(logits == batch.outputs.size() * (batch.hidden ? hidden_ : logits_)->width,
+            "the logits have the wrong size");
 }
 
 void Executor::run(const Batch& batch, std::span<float> logits) {
@@ -125,12 +150,31 @@ void Executor::run(const Batch& batch, std::span<float> logits) {
     step_.batch = &batch;
     step_.rows = static_cast<int>(batch.tokens.size());
     step_.spans = batch.spans;
+    const size_t given = std::ranges::count_if(batch.tokens, [](int token) { return token < 0; });
+    step_.given_width = given ? batch.embeddings.size() / given : 0;
     auto before = std::chrono::steady_clock::now();
     for (Entry& entry : program_) {
         if (step_.rows == 0) break;  // no row wants logits, and every key and value is stored
         entry.operation(step_);
         const auto now = std::chrono::steady_clock::now();
         entry.seconds += std::chrono::duration<double>(now - std::exchange(before, now)).count();
+    }
+}
+
+void Executor::write_cells(const std::vector<int>& pages, int start, std::span<const float> rows) {
+    const std::lock_guard lock(running_);
+    size_t width = 0;
+    for (const Layer& layer : layers_) width += size_t{2} * layer.heads * layer.head_size;
+    require(width && rows.size() % width == 0 && rows.size() / width <= kLargestSize, "the cells have the wrong size");
+    const Span span{start, static_cast<int>(rows.size() / width), pages};
+    check(span);
+    step_.spans = {&span, 1};
+    float* next = const_cast<float*>(rows.data());
+    for (const Layer& layer : layers_) {
+        const int size = layer.heads * layer.head_size;
+        const Buffer key{size, width, next}, value{size, width, next + size};
+        store_cells(key, value, layer)(step_);
+        next += 2 * size;
     }
 }
 

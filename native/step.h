@@ -1,6 +1,7 @@
 // What the operations of a step work on.
 #pragma once
 
+#include <array>
 #include <span>
 #include <stdexcept>
 #include <vector>
@@ -18,6 +19,10 @@ inline void require(bool condition, const char* otherwise) {
     if (!condition) throw std::invalid_argument(otherwise);
 }
 
+// A position has parts, which are equal for text. In a picture the second is a row and the third a column.
+inline constexpr int kParts = 3;
+using Place = std::array<int, kParts>;
+
 // Consecutive rows of a step that continue one sequence.
 struct Span {
     int start;  // the first row's index in the sequence
@@ -27,6 +32,14 @@ struct Span {
     int slot = 0;                 // of the sequence's recurrent state
     int replay = 0;               // how many of that state's logged rows come before this span
     std::vector<float> scales{};  // of the adapters, or empty for the usual ones
+    int sight = 0;                // each row sees all tokens before this index, even those that follow it
+    int source = 0;               // how many of the sequence's first cells are an encoder's
+    std::vector<Place> places{};  // each row's position, or empty if they follow from `start` and `lag`
+
+    Place place(int row) const {
+        const int position = start + row - lag;
+        return places.empty() ? Place{position, position, position} : places[row];
+    }
 };
 
 struct Batch {
@@ -34,6 +47,7 @@ struct Batch {
     std::span<const float> embeddings;
     std::vector<Span> spans;
     std::vector<int> outputs;  // the rows that want logits
+    bool hidden = false;       // whether they want the last hidden state instead
 };
 
 // One value of the program: a row of floats for each token.
@@ -55,6 +69,7 @@ struct Step {
     size_t state_bytes = 0;
 
     const Batch* batch = nullptr;
+    size_t given_width = 0;         // of the batch's embedding rows
     int rows = 0;                   // all the batch's, until the outputs are selected
     std::span<const Span> spans{};  // of those rows
 

@@ -46,6 +46,8 @@ INLINE F32 evaluate(Function f, F32 x) {
         case Curve::kClampedSilu:
             x = smaller(x, splat(f.parameter));
             return times_sigmoid(x, 1.702f * x);
+        case Curve::kRelu:
+            return larger(x, F32{});
         case Curve::kSigmoid:
             return times_sigmoid(splat(1.f), x);
         case Curve::kSoftplus:

@@ -45,7 +45,19 @@ struct WeightKernels {
     void (*multiply)(const Product&);
 };
 
-enum class Curve { kIdentity, kSilu, kGelu, kExactGelu, kClampedSilu, kSigmoid, kSoftplus, kSoftCap, kClamp, kScale };
+enum class Curve {
+    kIdentity,
+    kSilu,
+    kGelu,
+    kExactGelu,
+    kClampedSilu,
+    kRelu,
+    kSigmoid,
+    kSoftplus,
+    kSoftCap,
+    kClamp,
+    kScale
+};
 
 struct Function {
     Curve curve = Curve::kIdentity;

@@ -1,4 +1,4 @@
-// Paged causal attention.
+// Paged attention.
 //
 // A job is some rows of one span against one key head: each page is read once for all those rows and all the query
 // heads that share the key head. Every segment gives a partial result, and these are merged in order. The segments of
@@ -21,8 +21,8 @@ struct Job {
     const Span* span;
     int head;
     int row, index, rows;  // the first row's place in the step and in its sequence, and how many
-    int begin;             // the start of the first page that it sees
-    int first_segment, segments;
+    int begin = 0;         // the start of the first page that it sees
+    int first_segment = 0, segments = 0;
     size_t partials = 0;  // where in the shared scratch, if the job is split
     int unfinished = 1;
 };
@@ -52,7 +52,9 @@ class Attention {
             require(each->empty() || std::ssize(*each) == query.width / layer.head_size,
                     "attention's heads do not fit");
         }
-        require(scoring_.window >= 0, "a window cannot be negative");
+        require(scoring_.window >= 0 && (!scoring_.window || scoring_.reach == Reach::kSequence),
+                "a window does not fit");
+        if (!scoring_.biases.empty()) pad_biases(query.width / layer.head_size);
         group_ = query.width / (layer.heads * layer.head_size);
         job_rows_ = std::max(1, kJobQueries / group_);
         padded_size_ = round_up(layer.head_size, 16);
@@ -79,7 +81,30 @@ class Attention {
     }
 
     // The first token that the one at `index` sees.
-    int horizon(int index) const { return scoring_.window ? std::max(index + 1 - scoring_.window, 0) : 0; }
+    int horizon(const Span& span, int index) const {
+        if (scoring_.reach != Reach::kSequence) return scoring_.reach == Reach::kSpan ? span.start : 0;
+        return std::max(scoring_.window ? index + 1 - scoring_.window : 0, span.source);
+    }
+
+    // The first token after those that it sees.
+    int limit(const Span& span, int index) const {
+        if (scoring_.reach == Reach::kSequence) return std::max(index + 1, span.sight);
+        return scoring_.reach == Reach::kSpan ? span.start + span.rows : span.source;
+    }
+
+    // Repeats each head's outermost biases for the length of a segment, so that any segment's lie side by side.
+    void pad_biases(int heads) {
+        const size_t count = scoring_.biases.size() / heads;
+        require(count * heads == scoring_.biases.size() && count % 2 && count < kLargestSize, "the biases do not fit");
+        Floats padded;
+        for (auto head = scoring_.biases.begin(); head != scoring_.biases.end(); head += count) {
+            padded.insert(padded.end(), kSegment, head[0]);
+            padded.insert(padded.end(), head, head + count);
+            padded.insert(padded.end(), kSegment, head[count - 1]);
+        }
+        scoring_.biases = std::move(padded);
+        farthest_ = static_cast<int>(count / 2) + kSegment;
+    }
 
     // Floats that a task needs for its queries, their scores and how much each may see.
     size_t working_size() const { return align_up(job_rows_ * group_ * (padded_size_ + kSegment + 1), 16); }
@@ -92,11 +117,13 @@ class Attention {
         for (int head = 0; head < layer_.heads; ++head) {
             int row = 0;
             for (const Span& span : step.spans) {
+                require(limit(span, span.start) > 0, "a sequence has no encoder's cells to attend to");
                 for (int done = 0; done < span.rows; done += job_rows_) {
-                    const int rows = std::min(job_rows_, span.rows - done), index = span.start + done;
-                    const int begin = horizon(index) / kPageTokens * kPageTokens, first = begin / kSegment;
-                    jobs_.push_back({&span, head, row + done, index, rows, begin, first,
-                                     divide_up(index + rows, kSegment) - first});
+                    Job job{&span, head, row + done, span.start + done, std::min(job_rows_, span.rows - done)};
+                    job.begin = horizon(span, job.index) / kPageTokens * kPageTokens;
+                    job.first_segment = job.begin / kSegment;
+                    job.segments = divide_up(limit(span, job.index + job.rows - 1), kSegment) - job.first_segment;
+                    jobs_.push_back(job);
                 }
                 row += span.rows;
             }
@@ -124,7 +151,8 @@ class Attention {
     void attend(const Step& step, size_t task_index, float* scratch, float* partials) const {
         const Task& task = tasks_[task_index];
         const Job& job = jobs_[task.job];
-        const int size = layer_.head_size, count = job.rows * group_, length = job.index + job.rows;
+        const int size = layer_.head_size, count = job.rows * group_;
+        const int common = limit(*job.span, job.index), length = limit(*job.span, job.index + job.rows - 1);
         float *queries = scratch, *scores = queries + count * padded_size_;
         int* visible = reinterpret_cast<int*>(scores + count * kSegment);
         for (int q = 0; q < count; ++q) {
@@ -140,7 +168,7 @@ class Attention {
             const int begin = std::max(segment * kSegment, job.begin), end = std::min((segment + 1) * kSegment, length);
             float* results = partials + partial_size_ * (segment - job.first_segment) * count;
             const auto keys = [&](int index) { return keys_of(step, job, index); };
-            const auto first_to_see = [&](int index) { return std::max(0, index - job.index) * group_; };
+            const auto first_to_see = [&](int index) { return index < common ? 0 : (index - job.index) * group_; };
             const auto visit_pages = [&](auto kernel, size_t part, float* vectors, size_t stride,
                                          const uint8_t* afterwards) {
                 for (int index = begin; index < end; index += kPageTokens) {
@@ -156,13 +184,14 @@ class Attention {
                             .vector_stride = stride});
                 }
             };
-            for (int q = 0; q < count; ++q) visible[q] = std::min(job.index + q / group_ + 1, end) - begin;
+            for (int q = 0; q < count; ++q)
+                visible[q] = std::min(limit(*job.span, job.index + q / group_), end) - begin;
             visit_pages(layer_.keys->score, 0, queries, padded_size_, keys(begin) + key_bytes_);
             std::fill_n(results, count * partial_size_, 0.f);
             for (int q = first_to_see(begin); q < count; ++q) {
                 *reinterpret_cast<Partial*>(results + q * partial_size_) =
-                    weigh(step, job.head * group_ + q % group_, job.index + q / group_, begin, scores + q * kSegment,
-                          visible[q]);
+                    weigh(step, *job.span, job.head * group_ + q % group_, job.index + q / group_, begin,
+                          scores + q * kSegment, visible[q]);
             }
             visit_pages(layer_.values->mix, key_bytes_, results + kHeader, partial_size_,
                         segment + 1 < task.end_segment ? keys(end) : next_task_keys);
@@ -170,14 +199,18 @@ class Attention {
     }
 
     // Turns one query's scores for `count` tokens from `begin` into weights.
-    Partial weigh(const Step& step, int head, int index, int begin, float* scores, int count) const {
-        const int unseen = std::max(horizon(index) - begin, 0);
+    Partial weigh(const Step& step, const Span& span, int head, int index, int begin, float* scores, int count) const {
+        const int unseen = std::max(horizon(span, index) - begin, 0);
         if (unseen >= count) {  // `merge` leaves this segment out
             std::fill_n(scores, count, 0.f);
             return {};
         }
         if (scoring_.cap) step.kernels.apply({Curve::kSoftCap, scoring_.cap}, scores, count, scores);
         if (!scoring_.slopes.empty()) step.kernels.add_ramp(scores, count, scoring_.slopes[head], begin - index);
+        if (farthest_) {
+            const float* own = scoring_.biases.data() + head * size_t(2 * farthest_ + 1) + farthest_;
+            step.kernels.add(scores, own + std::clamp(begin - index, -farthest_, farthest_ - kSegment), count, scores);
+        }
         std::fill_n(scores, unseen, kUnseen);
         return step.kernels.softmax(scores, count);
     }
@@ -187,9 +220,9 @@ class Attention {
         const size_t stride = count * partial_size_;
         for (int q = 0; q < count; ++q) {
             const int index = job.index + q / group_, head = job.head * group_ + q % group_;
-            const int first = horizon(index) / kSegment;
+            const int first = horizon(*job.span, index) / kSegment;
             step.kernels.merge(partials + (first - job.first_segment) * stride + q * partial_size_, stride,
-                               index / kSegment + 1 - first, size,
+                               divide_up(limit(*job.span, index), kSegment) - first, size,
                                scoring_.sinks.empty() ? kUnseen : scoring_.sinks[head],
                                out_.row(job.row + q / group_) + head * size);
         }
@@ -200,7 +233,7 @@ class Attention {
     Layer layer_;
     Scoring scoring_;
     size_t key_bytes_, head_bytes_, padded_size_, partial_size_;
-    int group_, job_rows_;
+    int group_, job_rows_, farthest_ = 0;
     std::vector<Job> jobs_;
     std::vector<Task> tasks_;
 };

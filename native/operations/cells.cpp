@@ -15,7 +15,7 @@ void move_cells(Step& step, const Layer& layer, const Rotation& rotation, std::s
     const int count = static_cast<int>(deltas.size());
     const size_t turns_size = rotation.turns_size();
     Floats turns(count * turns_size);
-    for (int i = 0; i < count; ++i) rotation.turns(deltas[i], turns.data() + i * turns_size);
+    for (int i = 0; i < count; ++i) rotation.turns({deltas[i], deltas[i], deltas[i]}, turns.data() + i * turns_size);
 
     const size_t key_bytes = keys->page_bytes(size), value_bytes = values->page_bytes(size) / kPageTokens;
     step.reserve_thread_scratch(2 * size * sizeof(float));

@@ -58,6 +58,9 @@ struct Layer {
     size_t head_bytes() const { return key_bytes() + values->page_bytes(head_size); }
 };
 
+// Which cells a query sees: its sequence's own up to itself or its sight, those of its span, or an encoder's.
+enum class Reach { kSequence, kSpan, kSource };
+
 // How queries weigh the keys.
 struct Scoring {
     float scale;
@@ -65,6 +68,8 @@ struct Scoring {
     float cap = 0;    // scores become cap * tanh(score / cap)
     Floats slopes{};  // ALiBi: for each query head, what a token of distance costs; or empty
     Floats sinks{};   // for each query head; or empty
+    Reach reach = Reach::kSequence;
+    Floats biases{};  // [query heads][2 n + 1], for keys from n before a query to n after it, and beyond; or empty
 };
 
 Operation store_cells(const Buffer& key, const Buffer& value, Layer layer);
@@ -85,10 +90,11 @@ struct Rotation {
     Floats frequencies;
     float scale;
     bool interleaved;
+    std::vector<int> parts{};  // of the position, for each pair; or empty for the first
 
     int turns_size() const { return 4 * static_cast<int>(frequencies.size()); }
     // Writes the cosines and sines that the `rope` kernel takes.
-    void turns(int position, float* out) const;
+    void turns(Place place, float* out) const;
 };
 
 // Moves a cell for each of `deltas` from index `source` on down to `target`, and turns its keys by that many positions.
@@ -97,7 +103,9 @@ void move_cells(Step& step, const Layer& layer, const Rotation& rotation, std::s
 
 // Where the batch gives a row in place of a token, the first table takes it as it is, and any other looks up token 0.
 Operation embed(const Matrix& table, float scale, bool first, Buffer& out);
-Operation embed_positions(const Matrix& table, Buffer& out);
+Operation embed_positions(const Matrix& table, int part, Buffer& out);
+// Columns from `first` on of the rows that the batch gives, and zeros where it gives a token.
+Operation given(int first, Buffer& out);
 // Each row gets its span's scales, or else the usual ones.
 Operation scales(Floats usual, Buffer& out);
 Operation normalize(const Buffer& x, Norm norm, Buffer& out);
@@ -110,6 +118,7 @@ Operation apply(const Buffer& x, Function function, Buffer& out);
 Operation gated(const Buffer& gate, const Buffer& up, Function function, Buffer& out);
 // From every run of `period` values, `size` of them from `first` on.
 Operation columns(const Buffer& x, int first, int size, int period, Buffer& out);
+Operation join(std::vector<const Buffer*> parts, Buffer& out);
 // Moves the rows that want logits to the top of each buffer. Later operations run on those alone.
 Operation select_outputs(std::vector<Buffer*> buffers);
 

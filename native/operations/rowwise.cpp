@@ -30,6 +30,15 @@ void read_row(const Step& step, const Matrix& table, int index, int thread, floa
     table.kernels().read_column(panel, index % kPanel, table.blocks(), out);
 }
 
+void copy_given(const Step& step, size_t first, Buffer& out) {
+    size_t taken = 0;
+    for (int row = 0; row < step.rows; ++row) {
+        if (step.batch->tokens[row] >= 0) continue;
+        require(first + out.width <= step.given_width, "too few embedding rows, or too narrow ones");
+        std::copy_n(step.batch->embeddings.begin() + taken++ * step.given_width + first, out.width, out.row(row));
+    }
+}
+
 }  // namespace
 
 Operation add(const Buffer& left, const Buffer& right, Buffer& out) {
@@ -71,18 +80,24 @@ Operation columns(const Buffer& x, int first, int size, int period, Buffer& out)
     };
 }
 
+Operation join(std::vector<const Buffer*> parts, Buffer& out) {
+    int64_t width = 0;
+    for (const Buffer* part : parts) width += part->width;
+    require(width == out.width, "the parts do not add up to the width");
+    return [parts = std::move(parts), &out](Step& step) {
+        step.each_row(step.rows, out.width, [&](int row, int) {
+            float* to = out.row(row);
+            for (const Buffer* part : parts) to = std::copy_n(part->row(row), part->width, to);
+        });
+    };
+}
+
 Operation embed(const Matrix& table, float scale, bool first, Buffer& out) {
     require(table.inputs() == out.width, "the embedding table has another width");
     return [&table, scale, first, &out](Step& step) {
         const std::vector<int>& tokens = step.batch->tokens;
-        std::span<const float> given = step.batch->embeddings;
-        for (int row = 0; row < step.rows; ++row) {
-            require(tokens[row] < table.outputs(), "a token is outside the vocabulary");
-            if (tokens[row] >= 0 || !first) continue;
-            require(given.size() >= static_cast<size_t>(out.width), "too few embedding rows");
-            std::copy_n(given.begin(), out.width, out.row(row));
-            given = given.subspan(out.width);
-        }
+        require(std::ranges::max(tokens) < table.outputs(), "a token is outside the vocabulary");
+        if (first) copy_given(step, 0, out);
         step.reserve_thread_scratch(table.scratch_bytes(1));
         step.each_row(step.rows, out.width, [&](int row, int thread) {
             if (tokens[row] < 0 && first) return;
@@ -92,15 +107,27 @@ Operation embed(const Matrix& table, float scale, bool first, Buffer& out) {
     };
 }
 
-Operation embed_positions(const Matrix& table, Buffer& out) {
+Operation given(int first, Buffer& out) {
+    require(first >= 0, "the columns do not fit");
+    return [first, &out](Step& step) {
+        copy_given(step, first, out);
+        for (int row = 0; row < step.rows; ++row) {
+            if (step.batch->tokens[row] >= 0) std::fill_n(out.row(row), out.width, 0.f);
+        }
+    };
+}
+
+Operation embed_positions(const Matrix& table, int part, Buffer& out) {
     require(table.inputs() == out.width, "the table of positions has another width");
-    return [&table, &out](Step& step) {
+    require(part >= 0 && part < kParts, "a position has no such part");
+    return [&table, part, &out](Step& step) {
         step.reserve_thread_scratch(table.scratch_bytes(1));
         for (int row = 0; const Span& span : step.spans) {
-            const int first = span.start - span.lag;
-            require(first + span.rows <= table.outputs(), "a position is past the model's last");
-            step.each_row(span.rows, out.width,
-                          [&](int i, int thread) { read_row(step, table, first + i, thread, out.row(row + i)); });
+            for (int i = 0; i < span.rows; ++i)
+                require(span.place(i)[part] < table.outputs(), "a position is past the model's last");
+            step.each_row(span.rows, out.width, [&](int i, int thread) {
+                read_row(step, table, span.place(i)[part], thread, out.row(row + i));
+            });
             row += span.rows;
         }
     };
@@ -141,10 +168,11 @@ Operation normalize(const Buffer& x, Norm norm, Buffer& out) {
     };
 }
 
-void Rotation::turns(int position, float* out) const {
+void Rotation::turns(Place place, float* out) const {
     const int pairs = static_cast<int>(frequencies.size());
     float *cosines = out, *sines = out + 2 * pairs;
     for (int pair = 0; pair < pairs; ++pair) {
+        const int position = place[parts.empty() ? 0 : parts[pair]];
         const auto [cosine, sine] = cosine_and_sine(position * static_cast<double>(frequencies[pair]));
         const int first = interleaved ? 2 * pair : pair, second = interleaved ? first + 1 : first + pairs;
         cosines[first] = cosines[second] = static_cast<float>(cosine * scale);
@@ -155,10 +183,12 @@ void Rotation::turns(int position, float* out) const {
 
 Operation rope_turns(Rotation rotation, Buffer& out) {
     require(static_cast<size_t>(out.width) == 4 * rotation.frequencies.size(), "rope's turns do not fit");
+    require(rotation.parts.empty() || rotation.parts.size() == rotation.frequencies.size(), "rope's parts do not fit");
+    for (const int part : rotation.parts) require(part >= 0 && part < kParts, "a position has no such part");
     return [rotation = std::move(rotation), &out](Step& step) {
         int row = 0;
         for (const Span& span : step.spans) {
-            for (int i = 0; i < span.rows; ++i) rotation.turns(span.start + i - span.lag, out.row(row++));
+            for (int i = 0; i < span.rows; ++i) rotation.turns(span.place(i), out.row(row++));
         }
     };
 }
@@ -186,8 +216,11 @@ Operation select_outputs(std::vector<Buffer*> buffers) {
                 std::copy_n(buffer->row(row), buffer->width, buffer->row(step.rows));
             }
             for (; row >= span_row + span->rows; run_end = -1) span_row += span++->rows;
-            if (row != run_end)
-                spans.push_back({span->start + row - span_row, 0, span->pages, span->lag, 0, 0, span->scales});
+            if (row != run_end) {
+                spans.push_back({span->start + row - span_row, 0, span->pages, span->lag, 0, 0, span->scales,
+                                 span->sight, span->source});
+            }
+            spans.back().places.push_back(span->place(row - span_row));
             ++spans.back().rows;
             ++step.rows;
             run_end = row + 1;

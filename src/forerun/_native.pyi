@@ -10,6 +10,8 @@ _Bytes = NDArray[np.uint8]
 _Function = tuple[str, float]  # name, parameter
 _Norm = tuple[_Floats, float, bool, _Floats | None]  # weight, epsilon, centred, bias
 _Experts = tuple[Sequence[int], _Floats | None]  # a matrix for each, and their biases
+# start, rows, pages, lag, slot, replay, scales, sight, source, and three parts of a position for each row or for none
+_Span = tuple[int, int, Sequence[int], int, int, int, Sequence[float], int, int, Sequence[Sequence[int]]]
 
 PAGE_TOKENS: int
 LOGGED_ROWS: int
@@ -37,7 +39,9 @@ class Executor:
     def scales(self, usual: _Floats, out: int, /) -> None:
         """Fills each row with its span's scales, or with these if it has none."""
     def embed(self, table: int, scale: float, first: bool, out: int, /) -> None: ...
-    def embed_positions(self, table: int, out: int, /) -> None: ...
+    def embed_positions(self, table: int, part: int, out: int, /) -> None: ...
+    def given(self, first: int, out: int, /) -> None: ...
+    def join(self, parts: Sequence[int], out: int, /) -> None: ...
     def norm(self, x: int, norm: _Norm, out: int, /) -> None: ...
     def matmul(
         self,
@@ -48,11 +52,11 @@ class Executor:
         /,
     ) -> None:
         """A projection is (matrix, out, bias, residual, gate matrix, function)."""
-    def rope_turns(self, frequencies: _Floats, scale: float, interleaved: bool, out: int, /) -> None:
+    def rope_turns(self, frequencies: _Floats, scale: float, interleaved: bool, parts: Sequence[int], out: int, /) -> None:
         """`out` is 4 × len(frequencies) wide."""
     def rope(self, x: int, turns: int, head_size: int, interleaved: bool, out: int, /) -> None: ...
-    def store(self, key: int, value: int, head_size: int, key_type: str, value_type: str, /) -> int:
-        """Stores keys and values in a new layer of the pages, and returns its number."""
+    def store(self, key: int, value: int, head_size: int, key_type: str, value_type: str, kept: bool, /) -> int:
+        """Stores keys and values in a new layer of the pages, and returns its number. Those not `kept` share bytes."""
     def attention(
         self,
         query: int,
@@ -62,6 +66,8 @@ class Executor:
         cap: float,
         slopes: _Floats | None,
         sinks: _Floats | None,
+        reach: str,
+        biases: _Floats | None,
         out: int,
         /,
     ) -> None: ...
@@ -82,6 +88,8 @@ class Executor:
         """At this point of each step, calls `observer` with a copy of each buffer's rows."""
     def select_outputs(self, buffers: Sequence[int], vocab_size: int, /) -> int:
         """Later operations see only the output rows of these buffers. Returns the buffer for the logits."""
+    def hidden(self, buffer: int, /) -> None:
+        """A step that wants the hidden state ends here, with this buffer's rows in place of the logits."""
     @property
     def page_bytes(self) -> int: ...
     @property
@@ -91,12 +99,15 @@ class Executor:
         self,
         tokens: Sequence[int],
         embeddings: _Floats,
-        spans: Sequence[tuple[int, int, Sequence[int], int, int, int, Sequence[float]]],
+        spans: Sequence[_Span],
         outputs: Sequence[int],
+        hidden: bool,
         logits: _Floats,
         /,
     ) -> None:
-        """A span is (start, rows, pages, lag, slot, replay, scales). A negative token takes a row of `embeddings`."""
+        """A negative token takes a row of `embeddings`."""
+    def write_cells(self, pages: Sequence[int], start: int, rows: _Floats, /) -> None:
+        """Stores rows that hold the key and then the value of each layer in turn."""
     def copy_page(self, source: int, target: int, /) -> None: ...
     def copy_state(self, source: int, target: int, /) -> None: ...
     def state(self, slot: int, /) -> _Bytes:

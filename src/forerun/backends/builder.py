@@ -11,8 +11,6 @@ from forerun.graph.backend import BackendOptions, Observer
 from forerun.graph.ops import Floats, Op
 from forerun.graph.program import Program
 
-_NEED_ALL_ROWS = ops.Embed | ops.Cells | ops.Convolution | ops.DeltaRule
-
 
 class Builder:
     """Gives each value a buffer, which is used again after the value's last reader, and appends the operations."""
@@ -28,7 +26,7 @@ class Builder:
         stages = fuse(self._program, norms=not self._options.observer)
         last_read = {value: index for index, stage in enumerate(stages) for value in stage.inputs}
         # After this stage no row affects another, so only the rows that want logits go on.
-        last_mixing = max(index for index, stage in enumerate(stages) if isinstance(stage, _NEED_ALL_ROWS))
+        last_mixing = max(index for index, stage in enumerate(stages) if _needs_all_rows(stage))
         logits, spare = self._program.ops[-1], dict[int, list[int]]()
         for index, stage in enumerate(stages):
             for value in filter(_takes_a_buffer, results(stage)):
@@ -38,6 +36,8 @@ class Builder:
             if self._options.observer:
                 self._observe(stage, self._options.observer)
             self._append(stage)
+            if self._program.hidden in results(stage) and self._program.hidden is not logits:
+                self._executor.hidden(self._buffers[self._program.hidden])
             for value in filter(_takes_a_buffer, dict.fromkeys(stage.inputs)):
                 if last_read[value] == index:
                     spare.setdefault(value.width, []).append(self._buffers.pop(value))
@@ -56,8 +56,12 @@ class Builder:
                 executor.expert_product(name, at[product.x], at[product.route], ups, gating, function, at[result])
             case ops.Embed(table, scale, first):
                 executor.embed(self._matrices[table], scale, first, at[stage])
-            case ops.EmbedPositions(table):
-                executor.embed_positions(self._matrices[table], at[stage])
+            case ops.EmbedPositions(table, part):
+                executor.embed_positions(self._matrices[table], part, at[stage])
+            case ops.Given(first):
+                executor.given(first, at[stage])
+            case ops.Join(parts):
+                executor.join([at[part] for part in parts], at[stage])
             case ops.Scales(values):
                 executor.scales(values, at[stage])
             case ops.Constant(values):
@@ -68,11 +72,12 @@ class Builder:
                 executor.norm(at[x], _fields(stage), at[stage])
             case ops.Rope(x, head_size, rotation):
                 executor.rope(at[x], self._turns_of(rotation), head_size, rotation.interleaved, at[stage])
-            case ops.Cells(key, value, head_size):
+            case ops.Cells(key, value, head_size, kept):
                 types = self._options.key_type, self._options.value_type
-                self._layers[stage] = executor.store(at[key], at[value], head_size, *types)
-            case ops.Attention(query, cells, scale, window, cap, slopes, sinks):
-                executor.attention(at[query], self._layers[cells], scale, window, cap, slopes, sinks, at[stage])
+                self._layers[stage] = executor.store(at[key], at[value], head_size, *types, kept)
+            case ops.Attention(query, cells, scale, window, cap, slopes, sinks, reach, biases):
+                layer = self._layers[cells]
+                executor.attention(at[query], layer, scale, window, cap, slopes, sinks, reach, biases, at[stage])
             case ops.Convolution(x, weights):
                 executor.convolution(at[x], weights, at[stage])
             case ops.DeltaRule(value, query, key, step, strength, rates, key_size):
@@ -92,8 +97,8 @@ class Builder:
 
     def _turns_of(self, rotation: ops.Rotation) -> int:
         if rotation not in self._turns:
-            self._turns[rotation] = self._executor.buffer(4 * len(rotation.frequencies))
-            self._executor.rope_turns(rotation.frequencies, rotation.scale, rotation.interleaved, self._turns[rotation])
+            out = self._turns[rotation] = self._executor.buffer(4 * len(rotation.frequencies))
+            self._executor.rope_turns(rotation.frequencies, rotation.scale, rotation.interleaved, rotation.parts, out)
         return self._turns[rotation]
 
     def _append_products(self, stage: Products) -> None:
@@ -128,6 +133,11 @@ class Builder:
 
         inputs = [stage.x] if isinstance(stage, Products) else stage.inputs
         self._executor.observe([self._buffers[value] for value in inputs], show)
+
+
+def _needs_all_rows(stage: Stage) -> bool:
+    within_span = isinstance(stage, ops.Attention) and stage.reach == "span"
+    return within_span or isinstance(stage, ops.Embed | ops.Given | ops.Cells | ops.Convolution | ops.DeltaRule)
 
 
 def _takes_a_buffer(value: Op) -> bool:

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -12,7 +13,7 @@ from forerun.backends.resources import free_memory, usable_cores
 from forerun.errors import InputError
 from forerun.graph import ops
 from forerun.graph.backend import PAGE_TOKENS, BackendOptions, pages_for
-from forerun.graph.batch import Batch, Span
+from forerun.graph.batch import EMBEDDED, Batch, Span
 from forerun.graph.ops import Floats
 from forerun.graph.program import Program
 
@@ -31,7 +32,7 @@ class CpuBackend:
         self.threads = options.threads or usable_cores()
         self.arithmetic = f"cpu {_REVISION} {options.key_type} {options.value_type}"
         self._batch_threads = options.batch_threads or self.threads
-        self._vocab_size, self._cells = program.vocab_size, program.cells
+        self._program = program
         try:
             threads = max(self.threads, self._batch_threads)
             self.executor = _native.Executor(self.kernel_set, threads, options.step_rows, options.spin_microseconds)
@@ -55,17 +56,23 @@ class CpuBackend:
     def threads_for(self, rows: int) -> int:
         return self._batch_threads if rows > _PROMPT_ROWS else self.threads
 
-    def run(self, batch: Batch) -> Floats:
+    def run(self, batch: Batch, *, hidden: bool = False) -> Floats:
         tokens: list[int] = []
         outputs: list[int] = []
+        spans, given = [], []
         for span in batch:
+            if span.embeddings is not None and span.is_source:
+                self.executor.write_cells(span.sequence.pages, span.start, span.embeddings)
+                continue
             outputs += (len(tokens) + offset for offset in span.outputs)
-            tokens += span.tokens
-        given = [span.embeddings for span in batch if span.embeddings is not None]
-        spans = [_describe(span) for span in batch]
-        logits = np.empty((len(outputs), self._vocab_size), np.float32)
-        self.executor.use_threads(self.threads_for(len(tokens)))
-        self.executor.run(tokens, np.concatenate(given) if given else _EMPTY, spans, outputs, logits)
+            tokens += span.tokens if span.embeddings is None else [EMBEDDED] * len(span.tokens)
+            given += [] if span.embeddings is None else [span.embeddings]
+            spans.append(_describe(span))
+        hidden = hidden and self._program.hidden is not self._program.ops[-1]
+        logits = np.empty((len(outputs), self._program.output_width(hidden=hidden)), np.float32)
+        if tokens:
+            self.executor.use_threads(self.threads_for(len(tokens)))
+            self.executor.run(tokens, np.concatenate(given) if given else _EMPTY, spans, outputs, hidden, logits)
         return logits
 
     def copy_page(self, source: int, target: int) -> None:
@@ -81,12 +88,13 @@ class CpuBackend:
         return self.executor.page(index)
 
     def move_cells(self, pages: Sequence[int], source: int, target: int, deltas: Sequence[int]) -> None:
-        for layer, cells in enumerate(self._cells):
+        for layer, cells in enumerate(self._program.cells):
             rotation = cells.rotation or ops.Rotation(_EMPTY, interleaved=False)
             self.executor.move_cells(layer, rotation.frequencies, rotation.interleaved, pages, source, target, deltas)
 
 
-def _describe(span: Span) -> tuple[int, int, list[int], int, int, int, Sequence[float]]:
+def _describe(span: Span) -> Any:
     sequence, state = span.sequence, span.sequence.state
     slot, replayed = (state.slot, state.advance(span.start, span.end)) if state else (0, 0)
-    return span.start, len(span.tokens), sequence.pages, sequence.lag, slot, replayed, sequence.scales or ()
+    view = span.sight, span.source, () if span.places is None else span.places.tolist()
+    return span.start, len(span.tokens), sequence.pages, span.lag, slot, replayed, sequence.scales or (), *view

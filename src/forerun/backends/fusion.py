@@ -64,7 +64,7 @@ def fuse(program: Program, *, norms: bool = True) -> list[Stage]:
             users[operand].append(op)
 
     def is_prologue(op: Op) -> bool:
-        whole_row = norms and isinstance(op, Norm) and len(op.weight) == op.width
+        whole_row = norms and isinstance(op, Norm) and len(op.weight) == op.width and op is not program.hidden
         return whole_row and all(isinstance(user, MatMul) for user in users[op])
 
     def are_a_pair(gate: Op, up: Op) -> bool:

@@ -24,6 +24,7 @@ FUNCTIONS: dict[str, Callable[[np.ndarray, float], np.ndarray]] = {
     "silu": lambda x, _: x * _sigmoid(x),
     "gelu": lambda x, _: x / 2 * (1 + np.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x**3))),
     "exact_gelu": lambda x, _: x / 2 * (1 + np.vectorize(math.erf)(x / math.sqrt(2))),
+    "relu": lambda x, _: np.maximum(x, 0),
     "sigmoid": lambda x, _: _sigmoid(x),
     "softplus": lambda x, _: np.logaddexp(x, 0),
     "clamped_silu": lambda x, limit: np.minimum(x, limit) * _sigmoid(1.702 * np.minimum(x, limit)),
@@ -52,8 +53,24 @@ class ReferenceBackend:
                 self._columns[op] = slice(width, width := width + sum(value.width for value in op.inputs))
         self._pages: dict[int, Floats] = defaultdict(lambda: np.zeros((PAGE_TOKENS, width), np.float32))
 
-    def run(self, batch: Batch) -> Floats:
-        return np.concatenate([self._run_span(span) for span in batch])
+    def run(self, batch: Batch, *, hidden: bool = False) -> Floats:
+        """Goes op by op, since a span may see the cells of a later one."""
+        values: dict[Op, list[np.ndarray]] = {}
+        spans = [span for span in batch if not span.is_source]
+        for span in batch:
+            if span.embeddings is not None and span.is_source:
+                for index, row in enumerate(span.embeddings, span.start):
+                    self._cell(span.sequence.pages, index)[:] = row
+        for op in self._program.ops:
+            inputs = [[values[value][at] for value in op.inputs] for at in range(len(spans))]
+            if op in self._columns:
+                for span, own in zip(spans, inputs, strict=True):
+                    self._store(op, span, own)
+                inputs = [self._recall(op, span) for span in spans]
+            values[op] = [_result(op, span, own) for span, own in zip(spans, inputs, strict=True)]
+        last = self._program.hidden if hidden else self._program.ops[-1]
+        wanted = (rows[list(span.outputs)] for span, rows in zip(spans, values[last], strict=True))
+        return np.concatenate([np.empty((0, last.width), np.float32), *wanted])
 
     def copy_page(self, source: int, target: int) -> None:
         self._pages[target] = self._pages[source].copy()
@@ -74,42 +91,44 @@ class ReferenceBackend:
             for op in self._program.cells:
                 if op.rotation:
                     keys = cell[self._columns[op]].reshape(2, -1, op.head_size)[:1]
-                    keys[:] = _rope(keys, np.array([delta]), replace(op.rotation, scale=1.0))
+                    keys[:] = _rope(keys, np.full((1, 3), delta), replace(op.rotation, scale=1.0))
 
     def _cell(self, pages: Sequence[int], index: int) -> Floats:
         cell: Floats = self._pages[pages[index // PAGE_TOKENS]][index % PAGE_TOKENS]
         return cell
 
-    def _run_span(self, span: Span) -> Floats:
-        values: dict[Op, np.ndarray] = {}
-        for op in self._program.ops:
-            inputs = [values[value] for value in op.inputs]
-            if op in self._columns:
-                inputs = self._remember(op, span, inputs)
-            if isinstance(op, ops.Cells):
-                values[op] = np.stack(inputs).reshape(2, span.end, -1, op.head_size)
-            else:
-                values[op] = _evaluate(op, span, *inputs).reshape(len(span.tokens), op.width).astype(np.float32)
-        return values[self._program.ops[-1]][list(span.outputs)]
+    def _store(self, op: Op, span: Span, inputs: list[np.ndarray]) -> None:
+        for index, row in enumerate(np.hstack(inputs), span.start):
+            self._cell(span.sequence.pages, index)[self._columns[op]] = row
 
-    def _remember(self, op: Op, span: Span, inputs: list[np.ndarray]) -> list[np.ndarray]:
-        """Stores the span's inputs, and returns those of the whole sequence."""
-        cells = [self._cell(span.sequence.pages, index)[self._columns[op]] for index in range(span.end)]
-        for cell, row in zip(cells[span.start :], np.hstack(inputs), strict=True):
-            cell[:] = row
+    def _recall(self, op: Op, span: Span) -> list[np.ndarray]:
+        """The op's inputs for all of the sequence that the span may see."""
+        cells = [self._cell(span.sequence.pages, at)[self._columns[op]] for at in range(max(span.end, span.sight))]
         return np.hsplit(np.stack(cells), np.cumsum([value.width for value in op.inputs])[:-1])
 
 
+def _result(op: Op, span: Span, inputs: list[np.ndarray]) -> np.ndarray:
+    if isinstance(op, ops.Cells):
+        return np.stack(inputs).reshape(2, len(inputs[0]), -1, op.head_size)
+    return _evaluate(op, span, *inputs).reshape(len(span.tokens), op.width).astype(np.float32)
+
+
 def _evaluate(op: Op, span: Span, *inputs: np.ndarray) -> np.ndarray:
-    rows, positions = len(span.tokens), np.arange(span.start, span.end) - span.sequence.lag
+    rows, positions = len(span.tokens), span.places
+    if positions is None:
+        positions = np.tile(np.arange(span.start, span.end)[:, None] - span.lag, 3)
     x, y = (*inputs, np.empty(0), np.empty(0))[:2]
     result: np.ndarray
     match op:
         case ops.Embed(table, scale, first):
             given = span.embeddings if first else None
-            result = table.to_float()[np.maximum(span.tokens, 0)] * scale if given is None else given
-        case ops.EmbedPositions(table):
-            result = table.to_float()[positions]
+            result = table.to_float()[np.maximum(span.tokens, 0)] * scale if given is None else given[:, : op.width]
+        case ops.EmbedPositions(table, which):
+            result = table.to_float()[positions[:, which]]
+        case ops.Given(start, size):
+            result = np.zeros(rows * size) if span.embeddings is None else span.embeddings[:, start : start + size]
+        case ops.Join():
+            result = np.hstack(inputs)
         case ops.Scales() if span.sequence.scales:
             result = np.tile(span.sequence.scales, rows)
         case ops.Constant(constant):
@@ -125,7 +144,7 @@ def _evaluate(op: Op, span: Span, *inputs: np.ndarray) -> np.ndarray:
         case ops.Rope(_, head_size, rotation):
             result = _rope(x.reshape(rows, -1, head_size), positions, rotation)
         case ops.Attention():
-            result = _attend(op, x, *y)
+            result = _attend(op, span, x, *y)
         case ops.Convolution(_, weights):
             padded = np.pad(x, ((len(weights) - 1, 0), (0, 0)))
             sums = np.sum([padded[tap : tap + len(x)] * weight for tap, weight in enumerate(weights)], axis=0)
@@ -163,18 +182,27 @@ def _softmax(scores: np.ndarray) -> np.ndarray:
     return np.asarray(weights / weights.sum(axis=-1, keepdims=True))
 
 
-def _attend(op: ops.Attention, query: np.ndarray, keys: np.ndarray, values: np.ndarray) -> np.ndarray:
+def _attend(op: ops.Attention, span: Span, query: np.ndarray, keys: np.ndarray, values: np.ndarray) -> np.ndarray:
     query = query.reshape(len(query), -1, op.cells.head_size)
     (rows, heads, _), end = query.shape, len(keys)
     keys, values = (cells.repeat(heads // cells.shape[1], axis=1) for cells in (keys, values))
     # r: row, t: token, h: head, d: dimension
     scores = np.einsum("rhd,thd->hrt", query, keys) * op.scale
-    distances = np.arange(end - rows, end)[:, None] - np.arange(end)
+    indices = np.arange(end)
+    distances = np.arange(span.start, span.end)[:, None] - indices
     if op.cap:
         scores = FUNCTIONS["soft_cap"](scores, op.cap)
     if op.slopes is not None:
         scores = scores - op.slopes[:, None, None] * distances
-    scores[:, (distances < 0) | (distances >= (op.window or end))] = -np.inf
+    if op.biases is not None:
+        farthest = op.biases.shape[1] // 2
+        scores = scores + op.biases[:, farthest - np.clip(distances, -farthest, farthest)]
+    seen = {
+        "sequence": (indices >= span.source) & ((distances >= 0) | (indices < span.sight)),
+        "span": (indices >= span.start) & (indices < span.end),
+        "source": indices < span.source,
+    }[op.reach]
+    scores[:, ~seen | (distances >= (op.window or end))] = -np.inf
     sinks = np.broadcast_to(-np.inf if op.sinks is None else op.sinks[:, None, None], (heads, rows, 1))
     return np.asarray(np.einsum("hrt,thd->rhd", _softmax(np.dstack([scores, sinks]))[..., :end], values))
 
@@ -193,7 +221,8 @@ def _delta_rule(op: ops.DeltaRule, *inputs: np.ndarray) -> np.ndarray:
 def _rope(heads: Floats, positions: np.ndarray, rotation: ops.Rotation) -> Floats:
     pairs = np.arange(len(rotation.frequencies))
     first, second = (2 * pairs, 2 * pairs + 1) if rotation.interleaved else (pairs, pairs + len(pairs))
-    turns = rotation.scale * np.exp(1j * positions[:, None, None] * rotation.frequencies)
+    parts = list(rotation.parts or [0] * len(pairs))
+    turns = rotation.scale * np.exp(1j * positions[:, None, parts] * rotation.frequencies)
     turned = (heads[..., first] + 1j * heads[..., second]) * turns
     result = heads.copy()
     result[..., first], result[..., second] = turned.real, turned.imag

@@ -52,7 +52,7 @@ class Cache:
 
     def fork(self, sequence: Sequence) -> Sequence:
         """A new sequence with the same committed tokens. No bytes are copied until one of the two grows."""
-        return self._share(sequence.scope, sequence.tokens[:], sequence.pages, sequence.published, sequence.state)
+        return self._share(sequence.scope, sequence.tokens, sequence.pages, sequence.published, sequence.state)
 
     def reserve(self, ends: Mapping[Sequence, int]) -> None:
         """Lets each sequence write from its committed length up to its end, or raises and changes none of them."""
@@ -86,21 +86,20 @@ class Cache:
         except CacheFullError:
             self.release(sequence)
             raise
-        sequence.tokens = tokens[:]
+        sequence.tokens = tokens
         return sequence
 
     def commit(self, sequence: Sequence, count: int) -> None:
         """Keeps the first `count` pending tokens and forgets the others."""
         if not 0 <= count <= len(sequence.pending):
             raise InputError(f"cannot commit {count} tokens: {len(sequence.pending)} are decoded and not committed")
-        sequence.tokens += sequence.pending[:count]
+        sequence.extend(sequence.pending[:count])
         sequence.pending = []
 
     def truncate(self, sequence: Sequence, length: int) -> None:
-        if not 0 <= length <= len(sequence):
-            raise InputError(f"cannot cut a sequence of {len(sequence)} tokens to {length}")
+        sequence.cut(length)
         self._drop(sequence.pages[pages_for(length) :])
-        del sequence.tokens[length:], sequence.pages[pages_for(length) :]
+        del sequence.pages[pages_for(length) :]
         sequence.pending = []
         sequence.published = min(sequence.published, length // PAGE_TOKENS)
 
@@ -110,7 +109,7 @@ class Cache:
             self.states.checkpoint(sequence)
         while sequence.published < (pages_for(len(sequence)) if finished else len(sequence) // PAGE_TOKENS):
             at = sequence.published
-            tokens = tuple(sequence.tokens[at * PAGE_TOKENS : (at + 1) * PAGE_TOKENS])
+            tokens = tuple(map(int, sequence.tokens[at * PAGE_TOKENS : (at + 1) * PAGE_TOKENS]))  # keeps no picture alive
             if sequence.edited or EMBEDDED in tokens:
                 break
             parent, own = sequence.pages[at - 1] if at else sequence.scope, sequence.pages[at]

@@ -30,6 +30,10 @@ class Engine:
         self._drafts, self._longest_draft, self._policy = drafts, longest_draft, DraftPolicy()
         self._sessions: dict[Request, tuple[DraftSession, int]] = {}  # and the tokens dropped before it began
 
+    @property
+    def is_busy(self) -> bool:
+        return bool(self._scheduler.running or self._scheduler.waiting)
+
     def submit(self, requests: Items[Request]) -> None:
         """Queues requests for the steps that someone runs. Any thread may call it."""
         self._scheduler.waiting.extend([request for request in requests if not request.outcome])
@@ -71,6 +75,7 @@ class Engine:
         """Advances the requests that there are. The caller must have the turn."""
         self.sweep()
         if not (rows := self._scheduler.plan()):
+            self.sweep()
             return
         drafts = self._draft(rows)
         known = sum(map(sum, rows.values()))
@@ -79,9 +84,8 @@ class Engine:
             draft = drafts.get(request, [])
             for lane, count in zip(request.lanes, counts, strict=True):
                 if count:
-                    tokens = lane.tokens[len(lane.sequence) : len(lane.sequence) + count]
                     wanted = count if request.scores_prompt else 1 + len(draft) if count == lane.backlog else 0
-                    batch.add(lane.sequence, tokens + draft, wanted)
+                    lane.add_to(batch, count, draft, wanted)
 
         started = time.perf_counter()
         logits = self.runner.decode(batch)
@@ -117,7 +121,7 @@ class Engine:
         limit = min(self._longest_draft, request.budget - 1, *(lane.room - 1 for lane in request.lanes))
         try:
             if limit > 0:
-                yield from self._sessions[request][0].propose(request.tokens, limit)
+                yield from self._sessions[request][0].propose(request.readable, limit)
         except Exception as error:  # a user's drafter; its failure belongs to this request, whoever runs the step
             request.outcome = error
 
@@ -141,8 +145,8 @@ class Engine:
             return 0
         accepted = max(len(request.tokens) - known - 1, 0)
         if request in self._sessions:
-            self._sessions[request][0].observe(request.tokens, draft, accepted, logits[0])
+            self._sessions[request][0].observe(request.readable, draft, accepted, logits[0])
         return accepted
 
     def _end_session(self, request: Request) -> None:
-        self._sessions.pop(request)[0].finish(request.tokens)
+        self._sessions.pop(request)[0].finish(request.readable)

@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Container
+from concurrent.futures import Future
 from dataclasses import dataclass
 
 import numpy as np
@@ -12,6 +13,9 @@ from forerun.engine.scope import EVERYONE, Scope
 from forerun.engine.sequence import Sequence
 from forerun.engine.windows import Window
 from forerun.graph.backend import pages_for
+from forerun.graph.batch import Batch
+from forerun.graph.chunks import Cell, Kind, boundary
+from forerun.graph.ops import Floats
 from forerun.graph.state import LOGGED_ROWS
 
 _CHECKPOINT_EVERY = 2048  # tokens of a prompt
@@ -40,6 +44,7 @@ class Lane:
         self.dropped = 0  # tokens that shifts have taken out
         self.sequence = Sequence()  # in the cache from `enter` to `leave`
         self._swapped: _Swapped | None = None
+        self._encodings: dict[int, Future[Floats]] = {}  # of the chunks that come next, by their ids
 
     @property
     def backlog(self) -> int:
@@ -60,6 +65,38 @@ class Lane:
         """Whether a shift or self-extend has made it something other than the text that it was given."""
         return self.sequence.edited or bool(self.dropped)
 
+    def fitting(self, rows: int) -> int:
+        """`rows`, or the nearest count that does not end within a chunk whose cells are evaluated together."""
+        cell = self.tokens[len(self.sequence) + rows]
+        if not isinstance(cell, Cell) or cell.chunk.kind == Kind.CAUSAL or not cell.offset:
+            return rows
+        return rows - cell.offset or cell.chunk.length
+
+    def encode_ahead(self, rows: int) -> list[Future[Floats]]:
+        """Starts to encode the chunks among its next rows, and lets go of any others."""
+        ahead = self.tokens[len(self.sequence) : len(self.sequence) + rows]
+        chunks = {cell.chunk.id: cell.chunk for cell in ahead if isinstance(cell, Cell)}
+        started, self._encodings = self._encodings, {}
+        for key, chunk in chunks.items():
+            self._encodings[key] = started.pop(key, None) or chunk.encode(self.scope.owner)
+        for unneeded in started.values():
+            unneeded.cancel()
+        return list(self._encodings.values())
+
+    def add_to(self, batch: Batch, rows: int, draft: list[int], outputs: int) -> None:
+        """Adds its next rows and a draft. The last `outputs` of these want logits."""
+        entries, text = self.tokens[len(self.sequence) : len(self.sequence) + rows], 0
+        at = 0 if self._encodings else rows
+        while at < rows:
+            if isinstance(cell := entries[at], Cell):
+                if text < at:
+                    batch.add(self.sequence, entries[text:at], 0)
+                text = min(at + cell.chunk.length - cell.offset, rows)
+                batch.add_cells(self.sequence, entries[at:text], self._encodings[cell.chunk.id].result())
+            at = max(at + 1, text)
+        if text < rows:
+            batch.add(self.sequence, entries[text:] + draft, outputs)
+
     def enter(self, runner: Runner) -> None:
         """Gets a sequence, with what is already known of the tokens. May raise CacheFullError."""
         if swapped := self._swapped:
@@ -69,9 +106,8 @@ class Lane:
                 runner.backend.page(page)[:] = content
         elif self.sequence not in runner.cache:
             # The last token is always evaluated, since logits are not kept.
-            self.sequence = runner.cache.start(
-                self.tokens[: min(len(self.tokens) - 1, self.room, self.reusable)], self.scope
-            )
+            most = boundary(self.tokens, min(len(self.tokens) - 1, self.room, self.reusable))
+            self.sequence = runner.cache.start(self.tokens[:most], self.scope)
             self._marks = self._choose_marks(runner) if runner.cache.states else []
 
     def make_room(self, runner: Runner) -> None:
@@ -85,6 +121,8 @@ class Lane:
     def commit(self, runner: Runner, count: int) -> None:
         runner.cache.commit(self.sequence, count)
         runner.cache.publish(self.sequence)
+        if self.backlog <= 1:
+            self._encodings = {}
         self.reusable = max(self.reusable, len(self.sequence))  # what it has evaluated itself, should it be preempted
         while self._marks and self._marks[-1] <= len(self.sequence):
             self._marks.pop()
@@ -93,6 +131,7 @@ class Lane:
     def leave(self, runner: Runner, *, swap: bool) -> None:
         """Frees the pages. Edited cells cannot be computed again, so `swap` keeps a copy of them."""
         sequence = self.sequence
+        self.encode_ahead(0)
         if sequence not in runner.cache:
             return
         if swap and sequence.edited:
@@ -119,7 +158,7 @@ class Lane:
             *range(0, end, _CHECKPOINT_EVERY),
         }
         marks = [end]
-        for mark in sorted(likely, reverse=True):
+        for mark in sorted((boundary(self.tokens, mark) for mark in likely), reverse=True):
             if len(self.sequence) + LOGGED_ROWS < mark < marks[-1] - LOGGED_ROWS:
                 marks.append(mark)
         return marks

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from forerun.engine.scope import Scope
 from forerun.graph.backend import PAGE_TOKENS
+from forerun.graph.chunks import boundary
 from forerun.text.tokens import common_length
 
 Parent = int | Scope  # a page, or the root of a scope
@@ -37,7 +38,7 @@ class PrefixIndex:
         return (page for page in self._nodes if page not in self._children)
 
     def match(self, tokens: Sequence[int], scope: Scope) -> tuple[list[int], int]:
-        """The pages that hold the longest known prefix of `tokens`, and its length."""
+        """The pages that hold the longest known prefix of `tokens`, and its length, which ends within no chunk."""
         pages, length = list[int](), 0
         while length == PAGE_TOKENS * len(pages):
             shared, page = self.closest(pages[-1] if pages else scope, tuple(tokens[length : length + PAGE_TOKENS]))
@@ -45,7 +46,7 @@ class PrefixIndex:
                 break
             pages.append(page)
             length += shared
-        return pages, length
+        return pages, boundary(tokens, length)
 
     def closest(self, parent: Parent, tokens: tuple[int, ...]) -> tuple[int, int]:
         """The most of `tokens` that a child of `parent` starts with, and that child."""

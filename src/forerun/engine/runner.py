@@ -7,7 +7,7 @@ from forerun.engine.sequence import Sequence
 from forerun.engine.states import States
 from forerun.errors import InputError
 from forerun.graph.backend import Backend
-from forerun.graph.batch import EMBEDDED, Batch, Limits
+from forerun.graph.batch import Batch, Limits
 from forerun.graph.ops import Floats
 
 
@@ -16,8 +16,8 @@ class Runner:
         self.backend, self.limits, self.step_rows = backend, limits, step_rows
         self.cache = Cache(backend.page_count, backend.copy_page, States(backend.slot_count, backend.copy_state))
 
-    def decode(self, batch: Batch) -> dict[Sequence, Floats]:
-        """Returns each sequence's logits. The batch's tokens become pending, in place of any that were."""
+    def decode(self, batch: Batch, *, hidden: bool = False) -> dict[Sequence, Floats]:
+        """Returns each sequence's logits or hidden states. The tokens become pending, in place of any that were."""
         pending: dict[Sequence, list[int]] = {}
         outputs: dict[Sequence, list[int]] = {}
         count = 0
@@ -41,8 +41,8 @@ class Runner:
         behind = [catching_up for sequence in pending if (catching_up := self._catching_up(sequence))]
         try:
             for catching_up in behind:
-                self._run(catching_up, 0)
-            logits = self._run(batch, count)
+                self._run(catching_up, 0, hidden)
+            logits = self._run(batch, count, hidden)
         except BaseException:
             for sequence in pending:
                 self.cache.states.assign(sequence, None)  # it may have stopped halfway
@@ -56,21 +56,23 @@ class Runner:
         if not sequence.state or sequence.state.end == len(sequence):
             return None
         earlier, unseen = Sequence(sequence.scope), sequence.tokens[sequence.state.end :]
-        if EMBEDDED in unseen:
+        if min(unseen) < 0:
             raise InputError("a recurrent model cannot step back this far in a sequence that holds embedding rows")
         earlier.tokens, earlier.pages, earlier.state = sequence.tokens[: -len(unseen)], sequence.pages, sequence.state
         batch = Batch(self.limits, len(unseen))
         batch.add(earlier, unseen, "none")
         return batch
 
-    def _run(self, batch: Batch, outputs: int) -> Floats:
+    def _run(self, batch: Batch, outputs: int, hidden: bool) -> Floats:
         if len(batch) <= self.step_rows:
-            return self.backend.run(batch)
-        logits, filled = np.empty((outputs, self.limits.vocab_size), np.float32), 0
-        for offset in range(0, len(batch), self.step_rows):
-            part = self.backend.run(batch.view(offset, min(self.step_rows, len(batch) - offset)))
+            return self.backend.run(batch, hidden=hidden)
+        logits, filled = None, 0
+        for step in batch.steps(self.step_rows):
+            part = self.backend.run(step, hidden=hidden)
+            logits = np.empty((outputs, part.shape[1]), np.float32) if logits is None else logits
             logits[filled : filled + len(part)] = part
             filled += len(part)
+        assert logits is not None
         return logits
 
 

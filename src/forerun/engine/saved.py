@@ -18,6 +18,7 @@ from forerun.formats.atomic import replacing
 from forerun.formats.gguf import GGUFFile, Tensor
 from forerun.graph.backend import Backend, pages_for
 from forerun.graph.batch import EMBEDDED, Batch
+from forerun.graph.chunks import Chunk, Kind
 from forerun.graph.ops import Op, Rotation
 from forerun.graph.program import Program
 from forerun.graph.state import LOGGED_ROWS, State
@@ -25,14 +26,15 @@ from forerun.graph.state import LOGGED_ROWS, State
 _log = logging.getLogger(__name__)
 
 _MAGIC = b"FRNSTAT\x89"
-_VERSIONS = _PAGES_ONLY, _WITH_STATES = 1, 2
+_VERSIONS = _PAGES_ONLY, _WITH_STATES, _WITH_CHUNKS = 1, 2, 3
 _LLAMA_CPP_MAGIC = b"nsgg"
 _HEADER = struct.Struct("<8sII16s16sQ")  # magic, version, tokens, model, arithmetic, bytes in a page
-_STATES = struct.Struct("<IQ")  # in version 2 it follows: the number of recurrent states, and the bytes of one
+_STATES = struct.Struct("<IQ")  # from version 2 it follows: the number of recurrent states, and the bytes of one
+_CHUNK_COUNT = struct.Struct("<I")  # in version 3 it follows, and the chunks follow the tokens
+_CHUNK = struct.Struct("<IIqII")  # first cell, cells, id, kind, columns
 _REACH = struct.Struct("<II")  # before each state: the first and the last length that it can go on from
 _MOST_STATES = 4
 _CHECKSUM = struct.Struct("<Q")
-_SAMPLE = 4096  # bytes from each end of a tensor and its middle; training changes them all, and reading all is slow
 
 
 class Identity(NamedTuple):
@@ -53,10 +55,12 @@ def write_state(path: Path, runner: Runner, identity: Identity, sequence: Sequen
     if EMBEDDED in sequence.tokens:
         raise InputError("a sequence that holds embedding rows cannot be saved")
     backend, states = runner.backend, _states_to_save(runner, sequence)
-    version = _WITH_STATES if backend.slot_count else _PAGES_ONLY
+    version = _WITH_CHUNKS if sequence.chunks else _WITH_STATES if backend.slot_count else _PAGES_ONLY
     head = _HEADER.pack(_MAGIC, version, len(sequence), *identity.within(sequence.scope), backend.page(0).size)
-    head += _STATES.pack(len(states), backend.state(0).size) if version == _WITH_STATES else b""
-    head += np.array(sequence.tokens, "<i4").tobytes()
+    head += _STATES.pack(len(states), backend.slot_count and backend.state(0).size) if version >= _WITH_STATES else b""
+    head += _CHUNK_COUNT.pack(len(sequence.chunks)) if version >= _WITH_CHUNKS else b""
+    head += np.maximum(sequence.tokens, EMBEDDED).astype("<i4").tobytes()
+    head += b"".join(_CHUNK.pack(at, c.length, c.id, c.kind, c.columns) for at, c in sequence.chunks.items())
     try:
         with replacing(path.resolve()) as partial, partial.open("wb") as file:
             _write_checked(file, [head])
@@ -79,6 +83,9 @@ def read_state(path: Path, runner: Runner, identity: Identity, scope: Scope = EV
                     _read_states(file, runner, sequence, states)
                 elif tokens:
                     _log.warning("%s was saved with other settings or kernels; evaluating its tokens again", path)
+                    if sequence.chunks:
+                        _log.warning("%s does not hold its images, so only the text before them is used", path)
+                        runner.cache.truncate(sequence, min(sequence.chunks))
                     _recompute(runner, sequence)
             except BaseException:
                 runner.cache.release(sequence)
@@ -113,21 +120,34 @@ def _read_head(file: BinaryIO, runner: Runner, model: bytes) -> tuple[list[int],
     _, version, count, saved_model, arithmetic, page_bytes = _HEADER.unpack(head)
     if version not in _VERSIONS:
         raise ModelError(f"the saved state has version {version}, and this release reads up to version {_VERSIONS[-1]}")
-    states = state_bytes = 0
-    if version == _WITH_STATES:
+    states = state_bytes = chunks = 0
+    if version >= _WITH_STATES:
         head += file.read(_STATES.size).ljust(_STATES.size, b"\0")
         states, state_bytes = _STATES.unpack_from(head, _HEADER.size)
-    body = pages_for(count) * page_bytes + states * (_REACH.size + state_bytes + _CHECKSUM.size)
+    if version >= _WITH_CHUNKS:
+        head += file.read(_CHUNK_COUNT.size).ljust(_CHUNK_COUNT.size, b"\0")
+        (chunks,) = _CHUNK_COUNT.unpack_from(head, _HEADER.size + _STATES.size)
+    body = chunks * _CHUNK.size + pages_for(count) * page_bytes + states * (_REACH.size + state_bytes + _CHECKSUM.size)
     size, expected = os.fstat(file.fileno()).st_size, len(head) + 4 * count + body + 2 * _CHECKSUM.size
     if size != expected:
         raise ModelError(f"the saved state is cut or damaged: it has {size} bytes, not {expected}")
-    ids = file.read(4 * count)
-    _check(file, xxh3_64_intdigest(head + ids))
+    ids, table = file.read(4 * count), file.read(chunks * _CHUNK.size)
+    _check(file, xxh3_64_intdigest(head + ids + table))
     if saved_model != model:
         raise ModelError("the state was saved by another model")
     if count > runner.limits.n_ctx:
         raise ContextOverflowError(f"{file.name}: its {count} tokens do not fit in a context of {runner.limits.n_ctx}")
-    return runner.limits.token_ids(np.frombuffer(ids, "<i4")) if count else [], arithmetic, states
+    tokens = _with_chunks(np.frombuffer(ids, "<i4").tolist(), table)
+    return runner.limits.entries(tokens) if count else [], arithmetic, states
+
+
+def _with_chunks(tokens: list[int], table: bytes) -> list[int]:
+    for start, length, key, kind, columns in _CHUNK.iter_unpack(table):
+        fits = 0 < length <= len(tokens) - start and set(tokens[start : start + length]) == {EMBEDDED}
+        if not fits or key >= EMBEDDED or kind >= len(Kind) or length % (columns or 1):
+            raise ModelError("the saved state is damaged: an image does not fit its tokens")
+        tokens[start : start + length] = Chunk(key, length, Kind(kind), columns).cells()
+    return tokens
 
 
 def _write_checked(file: BinaryIO, parts: Iterable[bytes | memoryview]) -> None:
@@ -166,6 +186,8 @@ def _read_states(file: BinaryIO, runner: Runner, sequence: Sequence, count: int)
 
 def _recompute(runner: Runner, sequence: Sequence) -> None:
     tokens, sequence.tokens = sequence.tokens, []
+    if not tokens:
+        return
     batch = Batch(runner.limits, len(tokens))
     batch.add(sequence, tokens, "none")
     runner.decode(batch)
@@ -181,10 +203,8 @@ def _digest(values: Iterable[object]) -> bytes:
     digest = xxh3_128()
     for value in values:
         match value:
-            case Tensor(data=data):
-                digest.update(struct.pack(f"<{1 + len(value.shape)}Q", value.type, *value.shape))
-                for start in 0, data.size // 2, max(data.size - _SAMPLE, 0):
-                    digest.update(data[start : start + _SAMPLE].tobytes())
+            case Tensor():
+                digest.update(value.sample())
             case Rotation():
                 digest.update(_digest(vars(value).values()))
             case np.ndarray():

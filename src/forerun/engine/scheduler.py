@@ -1,16 +1,20 @@
 """Decides which requests run in a step, and with how many rows. It handles only integers."""
 
 from collections import deque
+from concurrent.futures import FIRST_COMPLETED, Future, wait
 
 from forerun.engine.request import Request
 from forerun.engine.runner import Runner
-from forerun.errors import CacheFullError
-from forerun.graph.backend import PAGE_TOKENS
+from forerun.errors import CacheFullError, InputError
+from forerun.graph.backend import PAGE_TOKENS, pages_for
+from forerun.graph.chunks import Cell
+from forerun.graph.ops import Floats
 
 # A prompt shares a step with streams in pieces this small, so that they do not stall. Products are still near their
 # best speed at this size.
-_PROMPT_ROWS_BESIDE_STREAMS = 96
+PROMPT_ROWS_BESIDE_STREAMS = 96
 _SCORED_PROMPT_ROWS = 96  # each has a row of logits, which may take a megabyte
+_IDLE_SECONDS = 0.02  # how long a step waits for an encoder before it looks for new requests
 
 
 class Scheduler:
@@ -27,11 +31,17 @@ class Scheduler:
         rows = {request: [1] * len(request.lanes) for request in self.running if request.is_decoding}
         room = self._runner.step_rows - sum(map(sum, rows.values()))
         if rows:
-            room = min(room, _PROMPT_ROWS_BESIDE_STREAMS)
+            room = min(room, PROMPT_ROWS_BESIDE_STREAMS)
         prompts = deque(request for request in self.running if request not in rows)
+        awaited: list[Future[Floats]] = []
         while room > 0 and (next_up := prompts.popleft() if prompts else self._admit()):
-            rows[next_up] = _share_out(next_up, room)
-            room -= sum(rows[next_up])
+            if unfinished := self._encode_ahead(next_up):
+                awaited += unfinished
+            elif not next_up.outcome:
+                rows[next_up] = _share_out(next_up, room)
+                room -= sum(rows[next_up])
+        if not rows:
+            wait(awaited, _IDLE_SECONDS, FIRST_COMPLETED)
         return rows
 
     def reserve(self, request: Request, extra: int) -> bool:
@@ -52,6 +62,19 @@ class Scheduler:
         for lane in request.lanes:
             if not (request.lends_lanes and lane.sequence.edited):
                 lane.leave(self._runner, swap=False)
+
+    def _encode_ahead(self, request: Request) -> list[Future[Floats]]:
+        """What its next step waits for. Encoders have a thread of their own, so that streams go on meanwhile."""
+        try:
+            encodings = [one for lane in request.lanes for one in lane.encode_ahead(self._runner.step_rows)]
+        except InputError as error:
+            request.outcome = error
+            return []
+        unfinished = [one for one in encodings if not one.done()]
+        for one in encodings:
+            if one not in unfinished and isinstance(failure := one.exception(), Exception):
+                request.outcome = failure
+        return unfinished
 
     def _set_aside(self, request: Request) -> None:
         self.running.remove(request)
@@ -77,7 +100,10 @@ class Scheduler:
 
     def _can_soon_reuse_more(self, request: Request) -> bool:
         """Whether another prompt is about to compute this request's next page."""
-        end = (len(request.lanes[0].sequence) // PAGE_TOKENS + 1) * PAGE_TOKENS
+        done = len(request.lanes[0].sequence)
+        end = pages_for(done + 1) * PAGE_TOKENS
+        if isinstance(cell := request.tokens[min(end, len(request.tokens)) - 1], Cell):
+            end = pages_for(end - 1 - cell.offset + cell.chunk.length) * PAGE_TOKENS
         return end < len(request.tokens) and any(
             other is not request
             and not other.is_decoding
@@ -92,8 +118,8 @@ def _share_out(request: Request, room: int) -> list[int]:
     counts = []
     room = min(room, _SCORED_PROMPT_ROWS) if request.scores_prompt else room
     for lane in request.lanes:
-        counts.append(min(lane.backlog - 1, lane.stride, room))
-        room -= counts[-1]
+        counts.append(lane.fitting(min(lane.backlog - 1, lane.stride, room)))
+        room = max(room - counts[-1], 0)
     if room and all(lane.backlog - 1 == count < lane.room for lane, count in zip(request.lanes, counts, strict=True)):
         return [count + 1 for count in counts]
     return counts

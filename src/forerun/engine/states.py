@@ -15,6 +15,7 @@ from forerun.engine.scope import Scope
 from forerun.engine.sequence import Sequence
 from forerun.errors import CacheFullError
 from forerun.graph.batch import EMBEDDED
+from forerun.graph.chunks import boundary
 from forerun.graph.state import State
 
 
@@ -25,7 +26,7 @@ class States:
         self._slot_count, self._copy = slot_count, copy
         self._free = list(reversed(range(slot_count)))  # a stack, so that memory already touched is used first
         self._holders: Counter[State] = Counter()
-        self._checkpoints: dict[State, tuple[Scope, NDArray[np.int32]]] = {}  # least recently used first
+        self._checkpoints: dict[State, tuple[Scope, NDArray[np.int64]]] = {}  # least recently used first
 
     def __bool__(self) -> bool:
         return bool(self._slot_count)
@@ -38,11 +39,12 @@ class States:
 
     def along(self, tokens: list[int], scope: Scope) -> list[tuple[int, State]]:
         """Each checkpoint that can go on from a prefix of `tokens`, with the longest such prefix."""
-        wanted, found = np.array(tokens, np.int32), []
+        wanted, found = np.array(tokens, np.int64), []
         for state, (within, seen) in self._checkpoints.items():
             length = min(len(seen), len(wanted)) if within == scope else 0
             different = np.flatnonzero(seen[:length] != wanted[:length])
-            if (length := int(different[0]) if different.size else length) and state.reaches(length):
+            length = boundary(tokens, int(different[0]) if different.size else length)
+            if length and state.reaches(length):
                 found.append((length, state))
         return found
 
@@ -85,7 +87,7 @@ class States:
             self._checkpoints[known] = self._checkpoints.pop(known)
         elif sequence.tokens:
             self._holders[state] += state not in self._checkpoints
-            self._checkpoints[state] = sequence.scope, np.array(sequence.tokens, np.int32)
+            self._checkpoints[state] = sequence.scope, np.array(sequence.tokens, np.int64)
             sequence.fallback = state if briefly else sequence.fallback
 
     def audit(self, sequences: set[Sequence]) -> None:

@@ -2,6 +2,7 @@
 
 import mmap
 import re
+import struct
 from pathlib import Path
 from typing import Any, TypeVar, overload
 
@@ -17,6 +18,7 @@ T = TypeVar("T")
 D = TypeVar("D")
 
 _REQUIRED = object()
+_SAMPLE = 4096  # bytes; saved states depend on it
 _SHARD_NAME = re.compile(r"(.*)-\d{5}-of-\d{5}\.gguf")
 _PLAIN_TYPES = {"F64": "<f8", "I8": "i1", "I16": "<i2", "I32": "<i4", "I64": "<i8"}  # `dequantize` lacks these
 
@@ -54,6 +56,12 @@ class Tensor:
             return dequantize(self.data.reshape(*self.shape[:-1], -1)[rows], self.type)
         except NotImplementedError:
             raise ModelError(f"tensor {self.name!r} has type {self.type.name}, which is not supported") from None
+
+    def sample(self) -> bytes:
+        """Tells it from other tensors. Training changes all of its bytes, and reading all of them is slow."""
+        starts = 0, self.data.size // 2, max(self.data.size - _SAMPLE, 0)
+        parts = (self.data[start : start + _SAMPLE].tobytes() for start in starts)
+        return struct.pack(f"<{1 + len(self.shape)}Q", self.type, *self.shape) + b"".join(parts)
 
     def release(self) -> None:
         """Takes the tensor's pages out of the resident set. They are read again if they are used again."""

@@ -50,8 +50,8 @@ class Backend(Protocol):
     def arithmetic(self) -> str:
         """Backends with the same name here write the same bytes to their pages, for the same program."""
 
-    def run(self, batch: Batch) -> Floats:
-        """Fills its sequences' pages and advances their states. Returns the logits of the batch's output rows."""
+    def run(self, batch: Batch, *, hidden: bool = False) -> Floats:
+        """Fills its sequences' pages and advances their states. Returns the output rows' logits, or hidden states."""
 
     def copy_page(self, source: int, target: int) -> None: ...
 

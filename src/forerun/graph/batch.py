@@ -1,13 +1,16 @@
 """One step's input."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Sequence as Items
+from dataclasses import dataclass, replace
+from itertools import pairwise
 from typing import Literal, Protocol
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from forerun.errors import ContextOverflowError, InputError
+from forerun.graph.chunks import Cell, Chunk, Index, Kind, Places, Position, text_of
 from forerun.graph.ops import Floats
 from forerun.graph.state import State
 
@@ -18,8 +21,15 @@ class Paged(Protocol):
     """A sequence, as far as a batch and a backend know it."""
 
     pages: list[int]
-    lag: int  # how far the position of a new entry is behind its index
     state: State | None
+
+    @property
+    def next_position(self) -> Position:
+        """Within a chunk, it counts the chunk's cells so far as if they were text."""
+
+    @property
+    def source_length(self) -> int:
+        """How many of its first cells are an encoder's."""
 
     @property
     def scales(self) -> tuple[float, ...] | None:
@@ -34,19 +44,34 @@ class Span:
     """Consecutive entries of one sequence."""
 
     sequence: Paged
-    start: int  # the first entry's index in the sequence
+    start: Index  # the first entry's index in the sequence
     tokens: tuple[int, ...]
-    embeddings: Floats | None  # (len(tokens), width), when the tokens are EMBEDDED
+    embeddings: Floats | None  # (len(tokens), width), when the tokens are EMBEDDED or a chunk's
     outputs: tuple[int, ...]  # the entries that want logits, as ascending offsets into `tokens`
+    lag: int = 0  # how far its positions are behind its indices
+    source: int = 0  # how many of the sequence's first cells are an encoder's
+    sight: int = 0  # each entry sees all before this index, even those that follow it
+    places: Places | None = None  # its positions, where they do not follow from `lag`
 
     @property
     def end(self) -> int:
         return self.start + len(self.tokens)
 
+    @property
+    def chunk(self) -> Chunk | None:
+        """A span is all text, or all of one chunk."""
+        return self.tokens[0].chunk if isinstance(self.tokens[0], Cell) else None
+
+    @property
+    def is_source(self) -> bool:
+        return bool(self.chunk and self.chunk.kind == Kind.SOURCE)
+
     def cut(self, begin: int, end: int) -> "Span":
         embeddings = None if self.embeddings is None else self.embeddings[begin:end]
         outputs = tuple(offset - begin for offset in self.outputs if begin <= offset < end)
-        return Span(self.sequence, self.start + begin, self.tokens[begin:end], embeddings, outputs)
+        places = None if self.places is None else self.places[begin:end]
+        start, tokens = Index(self.start + begin), self.tokens[begin:end]
+        return replace(self, start=start, tokens=tokens, embeddings=embeddings, outputs=outputs, places=places)
 
 
 @dataclass(frozen=True)
@@ -65,6 +90,20 @@ class Limits:
             wrong = next(token for token in checked if not 0 <= token < self.vocab_size)
             raise InputError(f"token id {wrong} is outside the vocabulary of {self.vocab_size}")
         return checked
+
+    def entries(self, tokens: ArrayLike) -> list[int]:
+        """Like `token_ids`, for a list that may hold chunks."""
+        if not isinstance(tokens, list) or not any(isinstance(entry, Cell) for entry in tokens):
+            return self.token_ids(tokens)
+        for entry, following in pairwise([0, *tokens, 0]):
+            unfinished = isinstance(entry, Cell) and entry.offset + 1 < entry.chunk.length
+            expected = (entry.chunk, entry.offset + 1) if unfinished else None
+            inner = isinstance(following, Cell) and following.offset
+            if expected != ((following.chunk, following.offset) if inner else None):
+                raise InputError("a list of tokens cannot be cut within an image")
+        if text := text_of(tokens):
+            self.token_ids(text)
+        return tokens[:]
 
 
 class Batch:
@@ -108,18 +147,38 @@ class Batch:
         wanted = {"last": 1, "all": count, "none": 0}.get(output) if isinstance(output, str) else output
         if not isinstance(wanted, int | np.integer) or not 0 <= wanted <= count:
             raise InputError(f'output must be "last", "all", "none" or a count up to {count}, not {output!r}')
-        start = next((span.end for span in reversed(self._spans) if span.sequence is sequence), len(sequence))
-        if start + count > self._limits.n_ctx:
-            raise ContextOverflowError(f"{start + count} tokens do not fit in the context of {self._limits.n_ctx}")
-        self._spans += (Span(sequence, start, tuple(tokens), embeddings, tuple(range(count - wanted, count))),)
+        self._spans += (self._next_span(sequence, tokens, embeddings, range(count - wanted, count)),)
+
+    def add_cells(self, sequence: Paged, cells: Items[int], rows: Floats) -> None:
+        """For the engine: adds consecutive cells of a chunk, whose rows are given whole."""
+        first = cells[0]
+        assert isinstance(first, Cell)
+        chunk, part = first.chunk, slice(first.offset, first.offset + len(cells))
+        span = self._next_span(sequence, cells, rows[part], ())
+        places = chunk.places(Position(span.start - first.offset - span.lag))
+        sight = 0 if chunk.kind == Kind.CAUSAL else span.end
+        self._spans += (replace(span, sight=sight, places=None if places is None else places[part]),)
+
+    def add_whole(
+        self,
+        sequence: Paged,
+        entries: Items[int] | Floats,
+        outputs: Items[int],
+        places: Places | None = None,
+        cuts: Items[int] = (),
+    ) -> None:
+        """For an encoder: adds a new sequence's entries, which all see each other, as spans that end at `cuts`."""
+        rows, count = entries if isinstance(entries, np.ndarray) else None, len(entries)
+        tokens = [EMBEDDED] * count if isinstance(entries, np.ndarray) else entries
+        span = replace(self._next_span(sequence, tokens, rows, outputs), sight=count, places=places)
+        self._spans += tuple(span.cut(begin, end) for begin, end in pairwise(sorted({0, *cuts, count})))
 
     def request_output(self, sequence: Paged, index: int) -> None:
         """Asks for the logits of the entry that will be the sequence's token number `index`."""
         for at, span in enumerate(self._spans):
             if span.sequence is sequence and index in range(span.start, span.end):
                 outputs = tuple(sorted({*span.outputs, int(index) - span.start}))
-                flagged = Span(sequence, span.start, span.tokens, span.embeddings, outputs)
-                self._spans = (*self._spans[:at], flagged, *self._spans[at + 1 :])
+                self._spans = (*self._spans[:at], replace(span, outputs=outputs), *self._spans[at + 1 :])
                 return
         raise InputError(f"the batch has no entry at index {index} of that sequence")
 
@@ -134,8 +193,33 @@ class Batch:
             offset -= len(span.tokens)
         return view
 
+    def steps(self, rows: int) -> Iterator["Batch"]:
+        """Views of `rows` entries, or as near to that as keeps together the entries that see each other."""
+        uncut, length = list[range](), 0
+        for span in self._spans:
+            uncut += [range(length + 1, length + len(span.tokens))] if span.sight else []
+            length += len(span.tokens)
+        begin = 0
+        while begin < length:
+            end = min(begin + rows, length)
+            if inside := next((inside for inside in uncut if end in inside), None):
+                end = inside.start - 1 if inside.start - 1 > begin else inside.stop
+            yield self.view(begin, end - begin)
+            begin = end
+
     def clear(self) -> None:
         self._spans = ()
+
+    def _next_span(self, sequence: Paged, tokens: Items[int], rows: Floats | None, outputs: Items[int]) -> Span:
+        start, source = len(sequence), sequence.source_length
+        lag = start - sequence.next_position
+        if last := next((span for span in reversed(self._spans) if span.sequence is sequence), None):
+            start, lag, source = last.end, last.lag, last.end if last.is_source else last.source
+            if isinstance(cell := last.tokens[-1], Cell) and cell.offset + 1 == cell.chunk.length:
+                lag += cell.chunk.length - cell.chunk.positions
+        if start + len(tokens) > self._limits.n_ctx:
+            raise ContextOverflowError(f"{start + len(tokens)} tokens do not fit in the context of {self._limits.n_ctx}")
+        return Span(sequence, Index(start), tuple(tokens), rows, tuple(outputs), lag, source)
 
 
 def _array(entries: ArrayLike) -> np.ndarray:

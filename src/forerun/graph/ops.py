@@ -19,7 +19,7 @@ class Function(NamedTuple):
     """A function of one value. The last four take a parameter."""
 
     name: Literal[
-        "identity", "silu", "gelu", "exact_gelu", "sigmoid", "softplus", "clamped_silu", "soft_cap", "clamp", "scale"
+        "identity", "silu", "gelu", "exact_gelu", "relu", "sigmoid", "softplus", "clamped_silu", "soft_cap", "clamp", "scale"
     ]
     parameter: float = 0.0
 
@@ -68,7 +68,20 @@ class Embed(Lookup):
 
 @dataclass(eq=False, repr=False)
 class EmbedPositions(Lookup):
-    """Each position's row of the table."""
+    """The table's row for one part of each position."""
+
+    part: int = 0
+
+
+@dataclass(eq=False, repr=False)
+class Given(Op):
+    """Some columns of the rows that the batch gives, and zeros where it gives a token."""
+
+    first: int
+    size: int
+
+    def __post_init__(self) -> None:
+        self.width = self.size
 
 
 @dataclass(eq=False, repr=False)
@@ -95,6 +108,20 @@ class Columns(Op):
 
     def __post_init__(self) -> None:
         self.width = self.x.width // self.period * self.size
+
+
+@dataclass(eq=False, repr=False)
+class Join(Op):
+    """Values side by side."""
+
+    parts: list[Op]
+
+    def __post_init__(self) -> None:
+        self.width = sum(part.width for part in self.parts)
+
+    @property
+    def inputs(self) -> list[Op]:
+        return self.parts
 
 
 @dataclass(eq=False, repr=False)
@@ -125,6 +152,7 @@ class Rotation:
     frequencies: Floats
     interleaved: bool  # pair j is dimensions (2j, 2j + 1), or else (j, j + len(frequencies))
     scale: float = 1.0
+    parts: tuple[int, ...] = ()  # of the position, that each pair takes; empty for the first
 
 
 @dataclass(eq=False, repr=False)
@@ -141,6 +169,7 @@ class Cells(Op):
     key: Op
     value: Op
     head_size: int
+    kept: bool = True  # an encoder's last only until the next layer's, so its input must come in one step
 
     def __post_init__(self) -> None:
         self.width = 0
@@ -153,7 +182,7 @@ class Cells(Op):
 
 @dataclass(eq=False, repr=False)
 class Attention(Op):
-    """Attends causally. Consecutive query heads share a key head."""
+    """Attends as far as each span lets its rows see. Consecutive query heads share a key head."""
 
     query: Op
     cells: Cells
@@ -162,6 +191,9 @@ class Attention(Op):
     cap: float = 0.0  # scores become cap × tanh(score / cap)
     slopes: Floats | None = None  # ALiBi: for each head, what a token of distance takes from a score
     sinks: Floats | None = None  # for each head, a score that takes its share of the weight and has no value
+    # The cells of the query's sequence, only those of its span, or those that an encoder put at the sequence's start.
+    reach: Literal["sequence", "span", "source"] = "sequence"
+    biases: Floats | None = None  # (heads, 2n + 1): for keys from n before the query to n after it, and beyond
 
 
 @dataclass(eq=False, repr=False)

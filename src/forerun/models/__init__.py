@@ -24,6 +24,8 @@ def architectures() -> dict[str, type[Architecture]]:
 def load(file: GGUFFile, adjustments: Adjustments | None = None, n_ctx: int = 0) -> Architecture:
     """`n_ctx` is the context that it will run with, or 0 for its own. Only LongRoPE depends on that."""
     known = architectures()
+    if file.architecture == "clip":
+        raise ModelError(f"{file.path} is a projector, not a model: give it with --mmproj, beside its model")
     if file.architecture not in known:
         raise ModelError(f"{file.path}: unknown architecture {file.architecture!r}; known: {', '.join(known)}")
     return known[file.architecture](file, adjustments, n_ctx)

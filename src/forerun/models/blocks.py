@@ -18,7 +18,7 @@ from forerun.models.adapters import loras, steering
 from forerun.models.adjustments import Adjustments
 from forerun.models.checkpoint import Checkpoint
 from forerun.models.parameters import Parameters
-from forerun.models.rope import alibi_slopes, rotation
+from forerun.models.rope import Sections, alibi_slopes, rotation, with_parts
 
 
 @dataclass(frozen=True)
@@ -44,6 +44,7 @@ class Architecture:
     head_norms = False  # whether each query and key head is normalised
     window_period = 0  # every layer of this many, the last, has no window; 0 for none
     truncate_yarn = True
+    rope_sections: Sections = None  # how rope's pairs are shared out among the parts of a position
 
     def __init__(self, file: GGUFFile, adjustments: Adjustments | None = None, n_ctx: int = 0) -> None:
         adjustments = adjustments or Adjustments()
@@ -63,20 +64,24 @@ class Architecture:
         self._steering = steering(adjustments, self.layers, self.width)
 
     def program(self) -> Program:
-        program = trace(self.forward())
+        program = self.trace()
         self.parameters.report_unused()
         for adapter in self._adapters:
             adapter.check_all_used()
         return program
 
+    def trace(self) -> Program:
+        hidden = self.forward()
+        return trace(self.logits(hidden), hidden)
+
     def forward(self) -> Op:
-        """The logits."""
+        """The last hidden state."""
         x = self.embed()
-        for block in self._blocks():
+        for block in self.blocks():
             x = self.layer(block, x)
             if str(block) in self._steering:
                 x += ops.Constant(self._steering[str(block)])
-        return self.logits(self.norm("output_norm", x))
+        return self.norm("output_norm", x)
 
     def embed(self) -> Op:
         return ops.Embed(self.table)
@@ -191,11 +196,12 @@ class Architecture:
     def _rotation(self) -> Rotation:
         """Left until a tensor has borne out the head size."""
         interleaved = self.checkpoint.interleave_rope
-        return rotation(
+        turns = rotation(
             self.parameters, self.head_size, self._n_ctx, interleaved=interleaved, truncate=self.truncate_yarn
         )
+        return with_parts(self.parameters, turns, self.rope_sections)
 
-    def _blocks(self) -> Iterator[Block]:
+    def blocks(self) -> Iterator[Block]:
         parameters = self.parameters
         for index in range(self.layers):
             windowed = parameters.pattern("attention.sliding_window_pattern", self.window_period, index)

@@ -40,13 +40,15 @@ NAMES: Names = {
 GELUS = ("gelu_pytorch_tanh", "gelu_new", "gelu_fast", "gelu")
 
 SOURCE_NAME = re.compile(
-    r"(?P<prefix>(?:(?:model|language_model|transformer|gpt_neox)\.)*(?:(?:layers|h|blocks)\.(?P<layer>\d+)\.)?)"
+    r"(?P<prefix>(?:(?:model|(?:language|text)_model|transformer|gpt_neox|(?:distil)?bert|roberta|encoder)\.)*"
+    r"(?:(?:layers?|h|blocks)\.(?P<layer>\d+)\.)?)"
     r"(?P<module>.*?)(?P<suffix>\.weight|\.bias|)",
     re.DOTALL,
 )
 # Other modalities, token predictors, and what old checkpoints saved although it follows from the config.
 _NOT_THE_TEXT_MODEL = re.compile(
-    r"(model\.)?(visual|vision_(tower|embedder)|audio_tower|embed_(vision|audio)|multi_modal_projector|mtp)\..*"
+    r"(model\.)?(visual|vision_(tower|embedder|model)|connector|multi_modal_projector)\..*"
+    r"|(model\.)?(audio_tower|embed_(vision|audio)|mtp)\..*"
     r"|.*\.(rotary_emb\.inv_freq|(attn|attention)\.(masked_)?bias)"
 )
 
@@ -74,7 +76,7 @@ class Checkpoint:
         if self.heads % self.kv_heads:
             counts = f"num_key_value_heads ({self.kv_heads}) must divide num_attention_heads ({self.heads})"
             raise ModelError(f"config.json: {counts}")
-        self.tied = bool(settings.get("tie_word_embeddings"))
+        self.tied = bool(settings.get("tie_word_embeddings") or settings.get("pooling_type"))  # it needs no head
 
     def count_key_heads(self) -> int:
         return self.settings.count("num_key_value_heads", self.heads)
@@ -103,6 +105,7 @@ class Checkpoint:
             **self.position_metadata(),
             **self._window_metadata(),
             **self._expert_metadata(),
+            **(settings.counts({"pooling_type": "pooling_type"}) if settings.get("pooling_type") else {}),
         }
 
     def position_metadata(self) -> Metadata:

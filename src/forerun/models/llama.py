@@ -5,7 +5,7 @@ from forerun.models.checkpoint import NAMES, Checkpoint
 
 
 class LlamaCheckpoint(Checkpoint):
-    classes = ("LlamaForCausalLM", "MistralForCausalLM", "MixtralForCausalLM")
+    classes = ("LlamaForCausalLM", "MistralForCausalLM", "MixtralForCausalLM", "LlamaModel", "MistralModel")
     names = {
         **NAMES,
         "block_sparse_moe.gate": "ffn_gate_inp",

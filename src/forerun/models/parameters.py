@@ -67,6 +67,14 @@ class Parameters:
             raise self.error(f"{key} is {value}, but must be a positive number")
         return value
 
+    def numbers(self, key: str) -> list[float]:
+        """A list, which is empty if the key is absent."""
+        key = f"{self._file.architecture}.{key}"
+        values = np.ravel(self._file.metadata.get(key, ()))
+        if values.dtype.kind not in "biuf" or not np.isfinite(values).all():
+            raise self.error(f"{key} must list numbers")
+        return list(map(float, values))
+
     def text(self, key: str, default: str) -> str:
         return str(self._file.get(f"{self._file.architecture}.{key}", str, default))
 
@@ -84,6 +92,11 @@ class Parameters:
             raise TensorError(f"{self._file.path}: {cause}", name, expected)
         self.ignore(name)
         return tensor
+
+    def matrix(self, name: str, width: int) -> Tensor:
+        """Rows of this width. A file may keep a lone row as a vector."""
+        as_a_vector = name in self and self._file.tensors[name].shape == (width,)
+        return Tensor.of(name, self.vector(name, width)[None]) if as_a_vector else self.tensor(name, None, width)
 
     def vector(self, name: str, length: int) -> Floats:
         as_a_row = name in self and self._file.tensors[name].shape == (1, length)

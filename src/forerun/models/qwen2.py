@@ -5,7 +5,7 @@ from forerun.models.checkpoint import Checkpoint
 
 
 class Qwen2Checkpoint(Checkpoint):
-    classes = ("Qwen2ForCausalLM",)
+    classes = ("Qwen2ForCausalLM", "Qwen2Model")
 
 
 class Qwen2(Architecture):

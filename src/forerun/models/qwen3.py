@@ -5,7 +5,7 @@ from forerun.models.checkpoint import Checkpoint
 
 
 class Qwen3Checkpoint(Checkpoint):
-    classes = ("Qwen3ForCausalLM",)
+    classes = ("Qwen3ForCausalLM", "Qwen3Model")
 
 
 class Qwen3(Architecture):

@@ -8,7 +8,6 @@ from forerun.models.blocks import Architecture, Block
 from forerun.models.checkpoint import NAMES, Checkpoint
 from forerun.models.delta_net import DELTA_NET_NAMES, adapt_delta_net, delta_net, delta_net_metadata
 from forerun.models.lazy import Lazy
-from forerun.models.rope_settings import rope_settings
 from forerun.models.settings import Metadata
 
 
@@ -19,10 +18,7 @@ class Qwen35Checkpoint(Checkpoint):
     partial_rope = True
 
     def metadata(self) -> Metadata:
-        # For text the parts of a position are equal, so the sections make no difference to it.
-        rope = rope_settings(self.settings)
-        sections = rope.items("mrope_section", 3, int) or [11, 11, 10]
-        return super().metadata() | delta_net_metadata(self) | {"rope.dimension_sections": [*sections, 0]}
+        return {"rope.dimension_sections": [11, 11, 10, 0], **super().metadata(), **delta_net_metadata(self)}
 
     def adapt(self, name: str, tensor: Lazy) -> Lazy:
         if name.endswith("norm.weight") and name != "ssm_norm.weight":
@@ -34,6 +30,7 @@ class Qwen35(Architecture):
     checkpoint = Qwen35Checkpoint
     ffn_norm = "post_attention_norm"
     head_norms = True
+    rope_sections = "alternating"
 
     def attention(self, block: Block, x: Op) -> Op:
         if any(f"{block}.{name}.weight" in self.parameters for name in ("ssm_conv1d", "ssm_out")):

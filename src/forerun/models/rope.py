@@ -1,11 +1,15 @@
 """What attention knows of positions: rotary frequencies with the scalings that stretch a context, and ALiBi."""
 
 import math
+from dataclasses import replace
+from typing import Literal
 
 import numpy as np
 
 from forerun.graph.ops import Floats, Rotation
 from forerun.models.parameters import Parameters
+
+Sections = Literal["blocks", "alternating"] | None
 
 
 def rotation(parameters: Parameters, head_size: int, n_ctx: int, *, interleaved: bool, truncate: bool) -> Rotation:
@@ -42,6 +46,19 @@ def rotation(parameters: Parameters, head_size: int, n_ctx: int, *, interleaved:
     elif kind not in ("none", "longrope"):
         raise parameters.error(f"unknown rope scaling {kind!r}; known: none, linear, yarn, longrope")
     return Rotation(frequencies.astype(np.float32), interleaved, scale)
+
+
+def with_parts(parameters: Parameters, turns: Rotation, sections: Sections) -> Rotation:
+    """M-RoPE: some pairs turn by a picture's row, and some by its column."""
+    if not sections:
+        return turns
+    first, rows, columns = [*parameters.numbers("rope.dimension_sections"), 0, 0, 0][:3]
+    pairs = np.arange(len(turns.frequencies))
+    if sections == "blocks":
+        parts = np.select([pairs < first, pairs < first + rows, pairs < first + rows + columns], [0, 1, 2])
+    else:
+        parts = np.where(pairs < 3 * np.array([0, rows, columns])[pairs % 3], pairs % 3, 0)
+    return replace(turns, parts=tuple(parts.tolist()))
 
 
 def window_rotation(parameters: Parameters, head_size: int) -> Rotation:

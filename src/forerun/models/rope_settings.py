@@ -35,9 +35,11 @@ def rope_metadata(settings: Settings, head_size: int) -> Metadata:
     if (size := _turned(rope, head_size)) % 2:
         raise ModelError(f"config.json: rope cannot turn {size} dimensions of a head, only an even number")
     base: Metadata = {"rope.dimension_count": size, "rope.freq_base": rope.number("rope_theta", 10000)}
+    if sections := rope.items("mrope_section", 3, int):
+        base["rope.dimension_sections"] = [*sections, 0]
     stretch = settings.count("max_position_embeddings", 2048) / rope.count(_ORIGINAL, 2048)
     match rope.get("rope_type"):
-        case "default" | "llama3" | "proportional":
+        case "default" | "mrope" | "llama3" | "proportional":
             return base
         case "linear":
             return base | {"rope.scaling.type": "linear", "rope.scaling.factor": rope.number("factor")}

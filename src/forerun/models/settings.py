@@ -6,14 +6,15 @@ from typing import Any
 from forerun.errors import ModelError
 
 Config = Mapping[str, Any]  # the contents of config.json
-Metadata = dict[str, bool | int | float | str | list[bool] | list[int]]
+Metadata = dict[str, bool | int | float | str | list[bool] | list[int] | list[float] | list[str]]
 
 # What older families call Llama's settings.
 _ALIASES = {
-    "hidden_size": ("n_embd", "n_embed", "d_model"),
-    "intermediate_size": ("n_inner", "ffn_hidden_size"),
-    "num_hidden_layers": ("n_layer", "n_layers"),
-    "num_attention_heads": ("n_head", "n_heads"),
+    "hidden_size": ("n_embd", "n_embed", "d_model", "dim"),
+    "intermediate_size": ("n_inner", "ffn_hidden_size", "d_ff", "hidden_dim"),
+    "num_hidden_layers": ("n_layer", "n_layers", "num_layers", "depth"),
+    "num_attention_heads": ("n_head", "n_heads", "num_heads"),
+    "head_dim": ("d_kv",),
     "max_position_embeddings": ("n_positions", "max_seq_len", "model_max_length", "seq_length"),
     "rms_norm_eps": ("layer_norm_epsilon", "layer_norm_eps"),
     "hidden_activation": ("hidden_act", "activation_function", "activation"),

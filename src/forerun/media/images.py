@@ -1,0 +1,75 @@
+"""Pictures as people have them, decoded to upright RGB."""
+
+import io
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cached_property
+from hashlib import sha256
+
+import numpy as np
+from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
+
+from forerun.errors import InputError
+
+MOST_PIXELS, LONGEST_SIDE = 80_000_000, 65_535
+# Pillow reads more, but some of the others run programs or are seldom tested.
+_FORMATS = "JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF", "PPM"
+
+
+class Picture:
+    """Keeps a file's bytes, which are far fewer than its pixels. Making one reads only the header."""
+
+    def __init__(self, source: bytes | Image.Image) -> None:
+        with _explained():
+            if isinstance(source, Image.Image):  # it may change, or be closed, before it is encoded
+                _check(*source.size)
+                _upright_rgb(source.copy()).save(copy := io.BytesIO(), "PPM")
+                source = copy.getvalue()
+            self._data = source
+            image = self._open()
+            _check(*image.size)
+            # Pillow has already turned a TIFF's size.
+            turned = image.format != "TIFF" and image.getexif().get(ExifTags.Base.Orientation) in (5, 6, 7, 8)
+            self.size: tuple[int, int] = image.size[::-1] if turned else image.size
+
+    @cached_property
+    def digest(self) -> bytes:
+        return sha256(self._data).digest()
+
+    def pixels(self) -> Image.Image:
+        """Of an animation, the first frame. What is transparent shows white."""
+        with _explained():
+            return _upright_rgb(self._open())
+
+    def _open(self) -> Image.Image:
+        Image.init()
+        return Image.open(io.BytesIO(self._data), formats=[name for name in _FORMATS if name in Image.OPEN])
+
+
+def _check(width: int, height: int) -> None:
+    if not 0 < width * height <= MOST_PIXELS or max(width, height) > LONGEST_SIDE:
+        limits = f"from 1 to {MOST_PIXELS:,} pixels, and at most {LONGEST_SIDE:,} along a side"
+        raise InputError(f"the image is {width} × {height}, but may have {limits}")
+
+
+def _upright_rgb(image: Image.Image) -> Image.Image:
+    ImageOps.exif_transpose(image, in_place=True)
+    if image.mode.startswith("I"):  # 16 bits of grey, which a conversion would clip
+        image = Image.fromarray((np.asarray(image).clip(0, 65535) >> 8).astype(np.uint8))
+    if image.has_transparency_data:
+        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
+    return image if image.mode == "RGB" else image.convert("RGB")
+
+
+@contextmanager
+def _explained() -> Iterator[None]:
+    try:
+        yield
+    except (InputError, MemoryError):
+        raise
+    except UnidentifiedImageError:
+        raise InputError(f"it is not an image in one of the formats {', '.join(_FORMATS)}") from None
+    except Image.DecompressionBombError:
+        raise InputError(f"the image has more than {MOST_PIXELS:,} pixels") from None
+    except Exception as error:  # each of Pillow's decoders fails in its own way
+        raise InputError(f"the image is damaged: {error}") from None

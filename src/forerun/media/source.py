@@ -1,0 +1,24 @@
+"""The prompt of an encoder-decoder model, as the chunk that opens its decoder's sequence."""
+
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+
+from forerun.backends.encoder import Encoder
+from forerun.graph.backend import BackendOptions
+from forerun.graph.chunks import Chunk, Kind, content_id
+from forerun.graph.program import Source
+
+
+class SourceEncoder:
+    """A prompt that was seen before is in the KV cache like any prefix, and is not encoded again."""
+
+    def __init__(self, source: Source, options: BackendOptions, most_tokens: int) -> None:
+        self._encoder, self._start_token = Encoder(source.encoder, options, most_tokens), source.start_token
+        self._thread = ThreadPoolExecutor(1, "encoder")
+
+    def opening(self, prompt: list[int]) -> list[int]:
+        """What the decoder starts from."""
+        key = content_id(np.array(prompt, "<i4").tobytes())
+        chunk = Chunk(key, len(prompt), Kind.SOURCE, 0, lambda _: self._thread.submit(self._encoder.run, prompt), prompt)
+        return [*chunk.cells(), self._start_token]

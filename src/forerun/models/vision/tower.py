@@ -1,0 +1,159 @@
+"""The blocks that vision encoders share. As it stands, `Tower` is SigLIP. A family overrides what differs.
+
+A picture becomes one or more views, and a view is cut into patches. One program makes features of the patches. Those of
+a square of neighbours then merge into one row, which a second program projects to what the text model takes.
+"""
+
+import math
+from typing import ClassVar, Literal, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from forerun.formats.gguf import GGUFFile, Tensor
+from forerun.graph import ops
+from forerun.graph.chunks import Kind
+from forerun.graph.ops import Floats, Function, Op, Rotation
+from forerun.graph.program import Program, trace
+from forerun.models.parameters import Parameters
+from forerun.models.vision.checkpoint import TowerCheckpoint
+
+MOST_PATCHES = 1 << 16
+
+Size = tuple[int, int]  # width, height
+Box = tuple[int, int, int, int]  # left, top, right, bottom
+View = tuple[Size | Box, ...]  # the sizes that a picture is scaled to and the boxes that are cut from it, in turn
+
+
+class TokenLimits(NamedTuple):
+    """Of one picture, where the user has set them."""
+
+    least: int | None = None
+    most: int | None = None
+
+
+def size_of(view: View) -> Size:
+    *corner, right, bottom = view[-1]
+    left, top = corner or (0, 0)
+    return right - left, bottom - top
+
+
+class Tower:
+    checkpoint: ClassVar[type[TowerCheckpoint]]
+    placeholder = "<image>"  # what a chat template writes for a picture
+    resample: ClassVar[Literal["bilinear", "bicubic", "lanczos"]] = "bicubic"
+    kind = Kind.CAUSAL
+    has_grid = False  # whether the text model gives a picture's cells rows and columns
+    heeds: tuple[str, ...] = ()  # which of the TokenLimits
+    layer_norm = True  # in place of RMS norm
+    merge = 1  # patches along the side of a square that becomes one token
+
+    def __init__(self, file: GGUFFile, limits: TokenLimits) -> None:
+        self.parameters, self.limits = Parameters(file), limits
+        size = self.parameters.size
+        self.side, self.patch = size("vision.image_size"), size("vision.patch_size")
+        self.width, self.heads = size("vision.embedding_length"), size("vision.attention.head_count")
+        self.layers = size("vision.block_count")
+        self.merge = size("vision.projector.scale_factor", size("vision.spatial_merge_size", self.merge))
+        self.epsilon = self.parameters.number("vision.attention.layer_norm_epsilon", 1e-6)
+        self.mean, self.deviation = (self.parameters.numbers(f"vision.image_{key}")[:3] for key in ("mean", "std"))
+        if len(self.mean) != 3 or len(self.deviation) != 3 or min(self.deviation) <= 0:
+            raise self.parameters.error("image_mean and image_std must each list three numbers")
+        if self.width % self.heads or (not self.has_grid and self.side // self.patch % self.merge):
+            raise self.parameters.error("its heads do not divide its width, or its squares of patches its image")
+        if not 0 < self.most_patches <= MOST_PATCHES:
+            raise self.parameters.error(f"a view must have from 1 to {MOST_PATCHES} patches, not {self.most_patches}")
+
+    @property
+    def most_patches(self) -> int:
+        return (self.side // self.patch) ** 2
+
+    def layout(self, width: int, height: int) -> list[str | View]:
+        """What stands for a picture in the prompt."""
+        return [((self.side, self.side),)]
+
+    def arrange(self, rows: int, columns: int) -> tuple[NDArray[np.intp], list[int]]:
+        """The order in which a view's squares are encoded, and after which of them a window ends."""
+        return np.arange(rows * columns), []
+
+    def rows(self, patches: Floats, places: NDArray[np.int32]) -> tuple[Floats, NDArray[np.int32]]:
+        """The first program's input. A patch's place is its number in the view, its row and its column."""
+        return patches, places
+
+    def merged(self, features: Floats) -> Floats:
+        return features.reshape(len(features) // self.merge**2, self.merge**2 * features.shape[1])
+
+    def programs(self) -> tuple[Program, Program]:
+        features = self.forward()
+        width = self.merged(np.zeros((0, features.width), np.float32)).shape[1]
+        return trace(features), trace(self.project(ops.Given(0, width)))
+
+    def forward(self) -> Op:
+        x = self.embed()
+        for index in range(self.layers):
+            x = self.layer(index, x)
+        return self.norm("v.post_ln", x)
+
+    def project(self, x: Op) -> Op:
+        return self.mlp("mm.0", "mm.2", x, Function("exact_gelu"))
+
+    def embed(self) -> Op:
+        return self.patches() + ops.EmbedPositions(self.positions())
+
+    def positions(self) -> Tensor:
+        return self.parameters.tensor("v.position_embd.weight", self.most_patches, self.width)
+
+    def patches(self, *names: str) -> Op:
+        """A convolution whose stride is its size is a product. A still picture meets all its temporal halves."""
+        shape = self.width, 3, self.patch, self.patch
+        halves = [self.parameters.tensor(name, *shape).to_float() for name in ("v.patch_embd.weight", *names)]
+        weight = Tensor.of("v.patch_embd.weight", np.sum(halves, axis=0).reshape(self.width, -1))
+        bias = self.parameters.optional("v.patch_embd.bias", self.width)
+        return ops.MatMul(ops.Given(0, weight.shape[1]), weight, bias)
+
+    def layer(self, index: int, x: Op) -> Op:
+        block = f"v.blk.{index}"
+        x += self.attention(index, self.norm(f"{block}.ln1", x))
+        return x + self.feed_forward(block, self.norm(f"{block}.ln2", x))
+
+    def attention(self, index: int, x: Op) -> Op:
+        block, size = f"v.blk.{index}", self.width // self.heads
+        if f"{block}.attn_qkv.weight" in self.parameters:
+            query, key, value = self.linear(f"{block}.attn_qkv", x, 3 * self.width).split(*3 * [self.width])
+        else:
+            query, key, value = (self.linear(f"{block}.attn_{part}", x, self.width) for part in "qkv")
+        if self.rotation:
+            query, key = (ops.Rope(heads, size, self.rotation) for heads in (query, key))
+        cells = ops.Cells(key, value, size, kept=False)
+        mixed = ops.Attention(query, cells, size**-0.5, reach="span" if self.is_windowed(index) else "sequence")
+        return self.linear(f"{block}.attn_out", mixed, self.width)
+
+    @property
+    def rotation(self) -> Rotation | None:
+        return None
+
+    def is_windowed(self, index: int) -> bool:
+        return False
+
+    def feed_forward(self, block: str, x: Op) -> Op:
+        up, down = f"{block}.ffn_up", f"{block}.ffn_down"
+        if self.parameters.tensor(f"{up}.weight", None, None).shape[1] != self.width:  # early files swap the two
+            up, down = down, up
+        silu, gelu = self.parameters.flag("use_silu", False), self.parameters.flag("use_gelu", False)
+        quick_gelu = Function("clamped_silu", math.inf)
+        activation = Function("silu") if silu else Function("gelu") if gelu else quick_gelu
+        if f"{block}.ffn_gate.weight" not in self.parameters:
+            return self.mlp(up, down, x, activation, self.width)
+        gate = self.linear(f"{block}.ffn_gate", x)
+        return self.linear(down, ops.Gated(gate, self.linear(up, x, gate.width), activation), self.width)
+
+    def mlp(self, up: str, down: str, x: Op, activation: Function, width: int | None = None) -> Op:
+        return self.linear(down, ops.Apply(self.linear(up, x), activation), width)
+
+    def linear(self, name: str, x: Op, width: int | None = None) -> Op:
+        weight = self.parameters.tensor(f"{name}.weight", width, x.width)
+        return ops.MatMul(x, weight, self.parameters.optional(f"{name}.bias", weight.shape[0]))
+
+    def norm(self, name: str, x: Op) -> Op:
+        weight, bias = self.parameters.vector(f"{name}.weight", x.width), self.parameters.optional(f"{name}.bias", x.width)
+        return ops.Norm(x, weight, self.epsilon, self.layer_norm, bias)
