@@ -2,6 +2,7 @@
 
 import json
 import logging
+from collections.abc import Mapping
 from functools import lru_cache, partial
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -30,9 +31,7 @@ _vocabularies: WeakKeyDictionary[Tokenizer, llguidance.LLTokenizer] = WeakKeyDic
 def compile_grammar(options: SamplingOptions, tokenizer: Tokenizer | None = None) -> str:
     """The options' grammar or schema in llguidance's own form. Without a tokenizer, that is good only as a check."""
     if options.grammar:
-        _check_size(text := options.grammar, "grammar")
-        lark = text if text.startswith("%llguidance") else to_lark(text, partial(_token_id, tokenizer))
-        return _validated(llguidance.LLMatcher.grammar_from_lark(lark), "grammar")
+        return _validated(llguidance.LLMatcher.grammar_from_lark(_lark(options.grammar, tokenizer)), "grammar")
     try:
         _check_size(text := json.dumps(options.json_schema, allow_nan=False), "JSON schema")
         compiled = llguidance.LLMatcher.grammar_from_json_schema(closed(text), defaults=_JSON_DEFAULTS)
@@ -41,6 +40,21 @@ def compile_grammar(options: SamplingOptions, tokenizer: Tokenizer | None = None
     except (TypeError, ValueError, RecursionError) as error:
         raise InputError(f"the JSON schema is not valid: {_one_line(str(error))}") from None
     return _validated(compiled, "JSON schema")
+
+
+def schema_rule(schema: Mapping[str, Any]) -> str:
+    """The body of a Lark rule that takes what `json_schema` would."""
+    return "%json " + json.dumps(json.loads(closed(json.dumps(schema))) | {"x-guidance": _JSON_DEFAULTS})
+
+
+def grammar_rule(grammar: str, tokenizer: Tokenizer) -> str:
+    """The body of a Lark rule that takes what `grammar` would."""
+    return f"%lark {{\n{_lark(grammar, tokenizer)}\n}}"
+
+
+def _lark(grammar: str, tokenizer: Tokenizer | None) -> str:
+    _check_size(grammar, "grammar")
+    return grammar if grammar.startswith("%llguidance") else to_lark(grammar, partial(_token_id, tokenizer))
 
 
 def _check_size(text: str, kind: str) -> None:
@@ -59,7 +73,10 @@ def _token_id(tokenizer: Tokenizer | None, spelling: str) -> int:
 def _validated(compiled: str, kind: str) -> str:
     failed, messages = llguidance.LLMatcher.validate_grammar_with_warnings(compiled, limits=_LIMITS)
     if failed:
-        raise InputError(f"the {kind} is not valid: {_one_line(messages[0])}")
+        cause = _one_line(messages[0])
+        if kind == "JSON schema":
+            cause = cause.replace("regex parse error", "a pattern cannot be read")
+        raise InputError(f"the {kind} is not valid: {cause}")
     if any("oneOf" in message for message in messages):
         _log.warning("the JSON schema's oneOf is read as anyOf, since its alternatives may overlap")
     return compiled

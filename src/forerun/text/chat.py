@@ -3,6 +3,7 @@
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from functools import cached_property
+from itertools import groupby
 from re import Pattern
 from typing import Any, Self
 
@@ -40,11 +41,25 @@ class ChatTemplate:
         self, messages: Sequence[Mapping[str, Any]], *, add_generation_prompt: bool = True, **variables: Any
     ) -> list[int]:
         """The prompt's ids. A control token's spelling in a message or a variable is ordinary text."""
-        inputs = {**variables, "messages": normalize(messages)}
-        masked, mask = self._render_masked(inputs, add_generation_prompt)
-        tokenizer, tokens = self.tokenizer, []
-        for part in tokenizer.split_control(masked):
-            tokens += [part] if isinstance(part, int) else tokenizer.encode(mask.restore(part), parse_special=False)
+        return self.encode_continued(messages, variables, (), add_generation_prompt)
+
+    def encode_continued(
+        self,
+        messages: Sequence[Mapping[str, Any]],
+        variables: Mapping[str, Any],
+        ending: Sequence[tuple[str, str]],
+        add_generation_prompt: bool = True,
+    ) -> list[int]:
+        """Likewise, with an ending of pairs: markup that may spell control tokens, and then text that may not."""
+        masked, mask = self._render_masked({**variables, "messages": normalize(messages)}, add_generation_prompt)
+        tokenizer = self.tokenizer
+        parts = [part if isinstance(part, int) else mask.restore(part) for part in tokenizer.split_control(masked)]
+        for markup, text in ending:
+            parts += [*tokenizer.split_control(markup), text]
+        tokens: list[int] = []
+        for is_text, run in groupby(parts, key=lambda part: isinstance(part, str)):
+            alike = list(run)
+            tokens += tokenizer.encode("".join(map(str, alike)), parse_special=False) if is_text else map(int, alike)
         if tokenizer.add_bos and tokenizer.bos is not None:
             tokens.insert(0, tokenizer.bos)
         while tokens[:2] == [tokenizer.bos] * 2:

@@ -1,0 +1,28 @@
+"""What a client asks for, whatever its dialect."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+Json = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Tool:
+    name: str
+    description: str = ""
+    parameters: Mapping[str, Any] = field(default_factory=dict)  # a JSON schema; empty for a tool that takes nothing
+
+
+@dataclass(frozen=True)
+class Chat:
+    messages: Sequence[Mapping[str, Any]]  # as in OpenAI's chat completions, with `reasoning_content`
+    tools: Sequence[Tool] = ()
+    choice: Literal["auto", "none", "required"] | Tool = "auto"
+    parallel: bool = True
+    schema: Mapping[str, Any] | None = None  # that the content must follow
+    grammar: str | None = None  # likewise, in GBNF
+    variables: Mapping[str, Any] = field(default_factory=dict)  # for the template, such as enable_thinking
+    add_generation_prompt: bool = True
+    prefill: bool = True  # whether a last message of the assistant's is continued
+    reasoning_apart: bool = True  # if not, it stays in the content, markers and all
