@@ -84,7 +84,7 @@ class _Writer:
             "timings": timings(request.timings),
         }
 
-    def _event(self, name: str, **fields: object) -> Json:
+    def _event(self, name: str, /, **fields: object) -> Json:
         return {"type": f"response.{name}", "sequence_number": next(self._numbers), **fields}
 
     def _events_of(self, change: Change, logprobs: list[Json]) -> Iterator[Json]:
