@@ -2,6 +2,7 @@
 
 import json
 import logging
+import re
 from collections.abc import Mapping
 from functools import lru_cache, partial
 from typing import Any
@@ -9,6 +10,7 @@ from weakref import WeakKeyDictionary
 
 import llguidance
 import numpy as np
+from gguf import TokenType
 from numpy.typing import NDArray
 
 from forerun.errors import InputError
@@ -133,9 +135,14 @@ class _Pieces:
         self.tokens = [*pieces, b"\xff<end>"]
         self.eos_token_id = len(tokenizer)
         self._ids = {piece: token for token, piece in enumerate(self.tokens)}
+        whole = {self.tokens[token] for token in tokenizer.of_type(TokenType.USER_DEFINED) | tokenizer.markup}
+        self._whole = re.compile(b"(%b)" % (b"|".join(map(re.escape, sorted(whole, key=len, reverse=True))) or b"(?!)"))
 
     def __call__(self, text: bytes) -> list[int]:
-        """Spells out text that the grammar forces, longest piece first."""
+        """Spells out text that the grammar forces. No piece reaches into a marker that has a token of its own."""
+        return [token for part in self._whole.split(text) for token in self._longest_first(part)]
+
+    def _longest_first(self, text: bytes) -> list[int]:
         tokens = []
         while text:
             size = next((size for size in range(min(len(text), 64), 0, -1) if text[:size] in self._ids), 1)
