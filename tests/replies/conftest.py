@@ -15,7 +15,7 @@ from tests.text.vocabularies import bpe, write_vocabulary
 def tokenizer(tmp_path_factory):
     """It has a token for most markers. <think> takes several."""
     path = tmp_path_factory.mktemp("replies") / "vocabulary.gguf"
-    return Tokenizer(GGUFFile(write_vocabulary(path, **bpe(control=CONTROLS, user_defined=VISIBLE))))
+    return Tokenizer(GGUFFile(write_vocabulary(path, **bpe(["} <"], control=CONTROLS, user_defined=VISIBLE))))
 
 
 @pytest.fixture(scope="session")

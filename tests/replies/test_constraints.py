@@ -8,6 +8,7 @@ import pytest
 from forerun.errors import InputError
 from forerun.replies import Tool
 from forerun.sampling import Sampler, SamplingOptions
+from forerun.sampling.grammar import Grammar
 from forerun.text import TextStream
 from tests.replies.families import CLOCK, FAMILIES, NOW, OSLO, TOOLS, read, template
 
@@ -51,6 +52,14 @@ def test_a_required_or_named_call(exchange, allows, family):
     assert allows(named, family.calls(NOW))
     assert not allows(named, family.calls(OSLO))
     assert named.prompt == required.prompt
+
+
+def test_a_forced_marker_is_its_own_token(exchange, tokenizer):
+    asked = exchange(FAMILIES["gemma"].source, tools=TOOLS, choice=CLOCK)
+    grammar = Grammar(SamplingOptions(**asked.constraints), tokenizer)
+    for token in tokenizer.encode(FAMILIES["gemma"].calls(NOW)):
+        assert grammar.allowed()[token]
+        grammar.accept(token)
 
 
 def test_no_call_under_none(exchange, family):

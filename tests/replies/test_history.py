@@ -81,6 +81,10 @@ def test_a_template_that_walks_a_schema_gets_one_that_it_can(exchange):
     assert "array" in exchange(source, tools=[ODD]).text()
 
 
+def test_a_template_that_cannot_do_without_tools(exchange):
+    assert exchange("{% for tool in tools %}{% endfor %}" + HERMES).prompt == exchange(HERMES).prompt
+
+
 def test_a_last_message_of_the_assistant_is_continued(exchange, tokenizer, family):
     begun = [*ASK, said("assistant", "It <|im_end|>")]
     asked, fresh = exchange(family.source, begun), exchange(family.source)

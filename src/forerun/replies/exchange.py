@@ -78,7 +78,10 @@ class Exchange:
 
         tools = list(map(described, self._tools))
         messages = arranged(messages, tools, habits)
-        variables = {**chat.variables, **({"tools": tools} if tools and not isinstance(habits.form, Generic) else {})}
+        variables = {
+            **chat.variables,
+            "tools": tools if tools and not isinstance(habits.form, Generic) else habits.no_tools,
+        }
         text = self._template.render(messages, add_generation_prompt=chat.add_generation_prompt, **variables)
         return (messages, variables), text
 

@@ -44,6 +44,7 @@ class Habits:
     thinking: Thinking | None
     thinks: bool  # whether the template knows of reasoning, and not only the vocabulary
     shows_definitions: bool  # the `$defs` of a tool's schema
+    no_tools: list[Json] | None  # some templates test for None, and others loop over whatever they get
     takes_system: bool
     takes_later_system: bool
     alternates: bool  # whether the user and the assistant must take turns
@@ -65,8 +66,10 @@ def _probe(template: ChatTemplate) -> Habits:
         except ForerunError:
             return ""
 
+    no_tools: list[Json] | None = None if rendered(_USE[:1]) or not rendered(_USE[:1], tools=[]) else []
+
     def takes(*roles: str) -> bool:
-        text = rendered([{"role": role, "content": f"probe-{at}"} for at, role in enumerate(roles)])
+        text = rendered([{"role": role, "content": f"probe-{at}"} for at, role in enumerate(roles)], tools=no_tools)
         return all(f"probe-{at}" in text for at in range(len(roles)))
 
     text = rendered(_USE, tools=[_TOOL])
@@ -81,6 +84,7 @@ def _probe(template: ChatTemplate) -> Habits:
         form.thinking or next(iter(written + spelled), None),
         thinks=bool(form.thinking or written),
         shows_definitions=isinstance(form, Generic) or "probe-definition" in text,
+        no_tools=no_tools,
         takes_system=takes("system", "user"),
         takes_later_system=takes("system", "user", "assistant", "system", "user"),
         alternates=not (takes("user", "user") and takes("assistant", "user")),

@@ -49,7 +49,7 @@ class Rules:
         return " ".join(f"<[{self._controls[one]}]>" if one in self._controls else f"/{escaped(one)}/" for one in parts)
 
     def spaced(self, marker: str) -> str:
-        """A marker after blanks, where free text could begin as well."""
+        """A marker after any blanks, as one lexeme, since free text could begin with them as well."""
         first = next(filter(None, self._split(marker)))
         if first in self._controls:
             return self.text(marker)

@@ -28,7 +28,7 @@ def kind_of(value: object) -> str:
 
 
 class Signature:
-    """A tool's parameters as a valid schema. Each `type` is a list, and references point into the `$defs` at its top."""
+    """A tool's parameters as a valid schema. Each `type` is a list, and references point into its own `$defs`."""
 
     def __init__(self, schema: Json) -> None:
         self.definitions: dict[str, Json] = schema.get("$defs", {})

@@ -64,9 +64,10 @@ class Format(ABC):
     def body_rule(self, rules: Rules, plan: Plan, unless: list[str]) -> str:
         """What follows the reasoning. Free text begins with none of the patterns in `unless`."""
         calls = self.calls_rule(rules, plan)
-        if plan.required or plan.answer:
-            answer = [rules.either(plan.answer)] if plan.answer else []
-            return rules.either(f"{rules.text(self.opener)} {calls}", *answer)
+        if plan.required:  # a SentencePiece model likes to begin with a space
+            return rules.either(f"{rules.spaced(self.opener)} {calls}")
+        if plan.answer:
+            return rules.either(f"{rules.text(self.opener)} {calls}", rules.either(plan.answer))
         return rules.either(rules.free(self.opener, unless), f"{rules.through(self.opener, unless)} {calls}")
 
     def reply_rule(self, rules: Rules, plan: Plan) -> str:
