@@ -91,7 +91,7 @@ def test_llama3_divisors_give_transformers_frequencies(empty):
         ({"num_key_value_heads": 3}, "must divide"),
         ({"num_hidden_layers": 1.5}, "whole number"),
         ({"num_hidden_layers": 10**7}, "lacks tensor model.layers.2."),
-        ({"vocab_size": 10**9}, "model.embed_tokens.weight has shape"),
+        ({"vocab_size": 10**7}, "model.embed_tokens.weight has shape"),
         ({"head_dim": 10**6, "rope_scaling": {"type": "llama3", "factor": 8}}, "q_proj.weight has shape"),
     ],
 )
