@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Mapping
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
@@ -55,13 +56,19 @@ def add_special_tokens(
             writer.add_bool(f"tokenizer.ggml.add_{kind}_token", wanted)
         elif tokenizer:  # a "no" is written too, or the default of another model with the same splitting rule applies
             writer.add_bool(f"tokenizer.ggml.add_{kind}_token", kind in automatic)
+    if tokenizer and "eos" in automatic:
+        pair = tokenizer.encode("a", "a").ids
+        writer.add_bool("tokenizer.ggml.add_sep_token", (automatic["eos"],) * 2 in pairwise(pair))  # as in RoBERTa
 
 
 def _automatic_tokens(tokenizer: Tokenizer) -> dict[str, int]:
     """What the post-processor puts before and after a text. Running it covers every way to write one."""
     tokenizer.no_padding()
     tokenizer.no_truncation()
-    encoding = tokenizer.encode("a")
+    try:
+        encoding = tokenizer.encode("a")
+    except Exception as error:  # the library raises nothing more specific; here, the unknown token is missing
+        raise ModelError(f"tokenizer.json is not a valid tokenizer: {error}") from error
     ends = {"bos": 0, "eos": -1} if encoding.ids else {}
     return {kind: encoding.ids[end] for kind, end in ends.items() if encoding.special_tokens_mask[end]}
 

@@ -1,19 +1,27 @@
 """A checkpoint's tokenizer as the `tokenizers` library sees it, from today's files or from the ones before them."""
 
+import base64
+import json
+import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from google.protobuf.message import DecodeError
+from sentencepiece.sentencepiece_model_pb2 import ModelProto  # type: ignore[attr-defined]
 from tokenizers import Regex, Tokenizer, models, pre_tokenizers
 
-from forerun.convert.folder import read_json, read_text
+from forerun.convert import encoder_files
+from forerun.convert.folder import read_json, read_text, require
 from forerun.errors import ModelError
 from forerun.models.settings import Config
+from forerun.text.charsmap import is_sound
 from forerun.text.splitting import RULES
 
 # vocab.json does not say how words are split, so the name of the tokenizer's class has to.
-_RULE_OF_CLASS = {"GPT2": "gpt-2", "GPTNeoX": "gpt-2", "CodeGen": "gpt-2", "Qwen2": "qwen2", "Qwen3_5": "qwen35"}
-_CLASS_OF_MODEL = {"qwen2": "Qwen2", "qwen3": "Qwen2", "qwen3_moe": "Qwen2"}
+_RULE_OF_CLASS = {"GPT2": "gpt-2", "GPTNeoX": "gpt-2", "CodeGen": "gpt-2", "Qwen2": "qwen2", "Qwen3_5": "qwen35", "Roberta": "gpt-2",}
+_CLASS_OF_MODEL = {"qwen2": "Qwen2", "qwen3": "Qwen2", "qwen3_moe": "Qwen2", "roberta": "Roberta"}
+_CHARSMAP = re.compile(r'"precompiled_charsmap"\s*:\s*("[^"]*"|\w*)')
 
 
 def read_settings(folder: Path) -> dict[str, Any]:
@@ -30,16 +38,64 @@ def spelling(entry: object) -> str | None:
 
 
 def load_tokenizer(folder: Path, settings: dict[str, Any], config: Config) -> Tokenizer | None:
-    """None if there is no tokenizer, or only SentencePiece's own file."""
+    """None if there is no tokenizer, or only tokenizer.model."""
     if (folder / "tokenizer.json").exists():
         text = read_text(folder / "tokenizer.json")
+        if not all(map(_holds_charsmap, _CHARSMAP.findall(text))):  # the library would panic
+            raise ModelError("tokenizer.json has a damaged precompiled_charsmap")
         try:
             return Tokenizer.from_str(text)
         except Exception as error:  # the library raises nothing more specific
             raise ModelError(f"tokenizer.json is not a valid tokenizer: {error}") from error
-    if (folder / "vocab.json").exists() and not (folder / "tokenizer.model").exists():
+    if (folder / "tokenizer.model").exists():
+        return None
+    if (folder / "vocab.json").exists():
         return _from_merges(folder, settings, config)
+    if (path := folder / "vocab.txt").exists():
+        return encoder_files.from_word_list(path, settings, _spelled(encoder_files.BERT_SPECIALS, settings))
+    if (path := folder / "spiece.model").exists():
+        return encoder_files.from_t5_pieces(read_sentencepiece(path), settings)
+    if (path := folder / "sentencepiece.bpe.model").exists():
+        if config.get("model_type") == "camembert":
+            raise ModelError("the checkpoint has no tokenizer.json, which CamemBERT needs for its order of tokens")
+        return encoder_files.from_xlm_roberta_pieces(read_sentencepiece(path))
     return None
+
+
+def with_usual_specials(settings: dict[str, Any], config: Config, kind: str | None) -> dict[str, Any]:
+    """The settings, and the special tokens that transformers assumes for the family. `kind` is the model's type."""
+    if kind == "WordPiece":
+        usual = encoder_files.BERT_SPECIALS
+    elif str(config.get("model_type")).endswith(("roberta", "camembert")):
+        usual = encoder_files.ROBERTA_SPECIALS
+    else:
+        usual = encoder_files.T5_SPECIALS if kind == "Unigram" else {}
+    return settings | {f"{name}_token": text for name, text in _spelled(usual, settings).items()}
+
+
+def read_sentencepiece(path: Path) -> Any:
+    require(path)
+    model = ModelProto()
+    try:
+        model.ParseFromString(path.read_bytes())
+    except DecodeError:
+        model.Clear()
+    if not model.HasField("normalizer_spec") or not all(isinstance(piece.piece, str) for piece in model.pieces):
+        raise ModelError(f"{path.name} is damaged, or is not a SentencePiece model")
+    if (charsmap := model.normalizer_spec.precompiled_charsmap) and not is_sound(charsmap):
+        raise ModelError(f"{path.name} has a damaged precompiled_charsmap")
+    return model
+
+
+def _spelled(usual: dict[str, str], settings: dict[str, Any]) -> dict[str, str]:
+    return {kind: spelling(settings.get(f"{kind}_token")) or text for kind, text in usual.items()}
+
+
+def _holds_charsmap(literal: str) -> bool:
+    try:
+        return is_sound(base64.b64decode(json.loads(literal), validate=True))
+    except (TypeError, ValueError):
+        return False
 
 
 def _from_merges(folder: Path, settings: dict[str, Any], config: Config) -> Tokenizer:
@@ -51,13 +107,17 @@ def _from_merges(folder: Path, settings: dict[str, Any], config: Config) -> Toke
         raise ModelError(f"vocab.json and merges.txt are not a valid tokenizer: {error}") from error
 
     kind = settings.get("tokenizer_class") or _CLASS_OF_MODEL.get(str(config.get("model_type")), "GPT2")
-    rule = _RULE_OF_CLASS.get(str(kind).removesuffix("Fast").removesuffix("Tokenizer"))
+    family = str(kind).removesuffix("Fast").removesuffix("Tokenizer")
+    rule = _RULE_OF_CLASS.get(family)
     if rule is None:
         raise ModelError(f"the checkpoint has no tokenizer.json, and forerun does not know how a {kind} splits words")
     splits = [pre_tokenizers.Split(Regex(pattern), "isolated") for pattern in RULES[rule].patterns]
     to_bytes = pre_tokenizers.ByteLevel(add_prefix_space=bool(settings.get("add_prefix_space")), use_regex=False)
     tokenizer.pre_tokenizer = pre_tokenizers.Sequence([*splits, to_bytes])
 
+    if family == "Roberta":
+        encoder_files.frame_as_roberta(tokenizer)
+        settings = with_usual_specials(settings, {"model_type": "roberta"}, None)
     further = settings.get("additional_special_tokens")
     named = [value for key, value in settings.items() if key.endswith("_token")]
     specials = map(spelling, [*named, *(further if isinstance(further, list) else ()), "<|endoftext|>"])

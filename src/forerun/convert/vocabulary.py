@@ -8,12 +8,11 @@ from pathlib import Path
 from typing import Any
 
 from gguf import GGUFWriter, TokenType
-from google.protobuf.message import DecodeError
-from sentencepiece.sentencepiece_model_pb2 import ModelProto  # type: ignore[attr-defined]
 
-from forerun.convert.folder import read_json, require
+from forerun.convert.encoder_vocabulary import add_unigram, add_wordpiece, steps
+from forerun.convert.folder import read_json
 from forerun.convert.special import add_chat_template, add_special_tokens
-from forerun.convert.tokenizer_files import load_tokenizer, read_settings
+from forerun.convert.tokenizer_files import load_tokenizer, read_sentencepiece, read_settings, with_usual_specials
 from forerun.errors import ModelError
 from forerun.models.settings import Config
 from forerun.text.splitting import identify
@@ -43,7 +42,13 @@ def add_vocabulary(writer: GGUFWriter, folder: Path, config: Config, size: int) 
     model = spec.get("model", {})
     byte_level = model.get("type") == "BPE" and not model["byte_fallback"] and _has_step(spec, "ByteLevel")
     byte_fallback = model.get("type") == "BPE" and model["byte_fallback"]
-    if byte_level:
+    wordpiece = model.get("type") == "WordPiece"
+    settings = with_usual_specials(settings, config, model.get("type"))
+    if wordpiece:
+        tokens = {index: _Token(text, TokenType.NORMAL) for index, text in add_wordpiece(writer, spec).items()}
+    elif model.get("type") == "Unigram":
+        tokens = _add_unigram(writer, spec)
+    elif byte_level:
         tokens = _add_byte_level(writer, spec)
     elif byte_fallback and str(config.get("model_type")).startswith("gemma4"):
         tokens = _add_gemma4(writer, spec)
@@ -55,13 +60,15 @@ def add_vocabulary(writer: GGUFWriter, folder: Path, config: Config, size: int) 
         raise ModelError(f"tokenizer.json holds a {model['type']} model that is neither byte-level nor byte-fallback")
     else:
         raise ModelError(
-            "the checkpoint has neither tokenizer.json nor tokenizer.model, nor vocab.json with merges.txt"
+            "the checkpoint has neither tokenizer.json nor tokenizer.model, nor vocab.json with merges.txt,"
+            " vocab.txt, spiece.model or sentencepiece.bpe.model"
         )
     if (count := max(tokens, default=-1) + 1) > size:
         raise ModelError(f"the tokenizer has {count} tokens, but the model has room for {size}")
 
     added = _added_tokens(folder, settings, spec)
-    if not byte_level and (beyond := sorted(added.keys() - tokens.keys())) != [*range(count, count + len(beyond))]:
+    scored = not (byte_level or wordpiece)
+    if scored and (beyond := sorted(added.keys() - tokens.keys())) != [*range(count, count + len(beyond))]:
         raise ModelError(f"added SentencePiece tokens must be numbered consecutively from {count}")
     for index, token in added.items():
         if index >= size:
@@ -76,7 +83,7 @@ def add_vocabulary(writer: GGUFWriter, folder: Path, config: Config, size: int) 
     raw = None if byte_level else TokenType.USER_DEFINED
     writer.add_token_list([token.text.replace("▁", " ") if token.type == raw else token.text for token in padded])
     writer.add_token_types([token.type for token in padded])
-    if not byte_level:
+    if scored:
         writer.add_token_scores([token.score for token in padded])
     if isinstance(clean_spaces := settings.get("clean_up_tokenization_spaces"), bool):
         writer.add_bool("tokenizer.ggml.clean_spaces", clean_spaces)
@@ -85,17 +92,8 @@ def add_vocabulary(writer: GGUFWriter, folder: Path, config: Config, size: int) 
     add_chat_template(writer, folder, settings)
 
 
-def _steps(stage: Any) -> list[dict[str, Any]]:
-    """The steps of a normalizer or pre-tokenizer, with sequences flattened."""
-    if stage is None:
-        return []
-    if stage["type"] != "Sequence":
-        return [stage]
-    return [step for inner in stage.get("normalizers") or stage.get("pretokenizers", []) for step in _steps(inner)]
-
-
 def _has_step(spec: dict[str, Any], kind: str) -> bool:
-    return any(step["type"] == kind for step in _steps(spec["pre_tokenizer"]))
+    return any(step["type"] == kind for step in steps(spec["pre_tokenizer"]))
 
 
 def _add_byte_level(writer: GGUFWriter, spec: dict[str, Any]) -> dict[int, _Token]:
@@ -103,6 +101,15 @@ def _add_byte_level(writer: GGUFWriter, spec: dict[str, Any]) -> dict[int, _Toke
     writer.add_tokenizer_pre(identify(spec))
     _add_merges(writer, spec)
     return {index: _Token(text, TokenType.NORMAL) for text, index in spec["model"]["vocab"].items()}
+
+
+def _add_unigram(writer: GGUFWriter, spec: dict[str, Any]) -> dict[int, _Token]:
+    add_unigram(writer, spec)
+    tokens = {}
+    for index, (text, score) in enumerate(spec["model"]["vocab"]):
+        kind = TokenType.BYTE if spec["model"]["byte_fallback"] and _BYTE_SPELLING.fullmatch(text) else TokenType.NORMAL
+        tokens[index] = _Token(text, TokenType.UNKNOWN if index == spec["model"]["unk_id"] else kind, score)
+    return tokens
 
 
 def _add_gemma4(writer: GGUFWriter, spec: dict[str, Any]) -> dict[int, _Token]:
@@ -119,14 +126,7 @@ def _add_merges(writer: GGUFWriter, spec: dict[str, Any]) -> None:
 
 
 def _add_sentencepiece(writer: GGUFWriter, path: Path, settings: dict[str, Any]) -> dict[int, _Token]:
-    require(path)
-    model = ModelProto()
-    try:
-        model.ParseFromString(path.read_bytes())
-    except DecodeError:
-        model.Clear()
-    if not model.HasField("normalizer_spec") or not all(isinstance(piece.piece, str) for piece in model.pieces):
-        raise ModelError(f"{path.name} is damaged, or is not a SentencePiece model")
+    model = read_sentencepiece(path)
     space_prefix = bool(settings.get("add_prefix_space", model.normalizer_spec.add_dummy_prefix))
     _declare_sentencepiece(writer, space_prefix)
     tokens = {}
@@ -140,8 +140,8 @@ def _add_sentencepiece(writer: GGUFWriter, path: Path, settings: dict[str, Any])
 
 def _add_byte_fallback(writer: GGUFWriter, spec: dict[str, Any]) -> dict[int, _Token]:
     """A SentencePiece model that survives only as merges."""
-    steps = _steps(spec["normalizer"]) + _steps(spec["pre_tokenizer"])
-    space_prefix = any(step["type"] == "Prepend" or step.get("prepend_scheme", "never") != "never" for step in steps)
+    stages = steps(spec["normalizer"]) + steps(spec["pre_tokenizer"])
+    space_prefix = any(step["type"] == "Prepend" or step.get("prepend_scheme", "never") != "never" for step in stages)
     _declare_sentencepiece(writer, space_prefix)
     return _scored_by_merges(spec)
 

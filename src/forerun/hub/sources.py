@@ -113,9 +113,10 @@ def _download_checkpoint(repository: "Repository", folder: Path, *, weights: boo
 
 def _fingerprint(folder: Path) -> str:
     """Changes when a file that conversion may read does. Hashing the contents would take seconds at every start."""
+    endings = (".json", ".safetensors", ".bin", ".model", ".jinja", "merges.txt", "vocab.txt")
     digest = hashlib.sha256()
     for path in sorted(folder.iterdir()):
-        if path.name.endswith((".json", ".safetensors", ".bin", ".model", ".jinja", "merges.txt")) and path.is_file():
+        if path.name.endswith(endings) and path.is_file():
             status = path.stat()
             digest.update(ascii((path.name, status.st_size, status.st_mtime_ns)).encode())
     return digest.hexdigest()[:16]

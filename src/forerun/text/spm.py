@@ -9,8 +9,21 @@ from forerun.text.bpe import merge_pairs
 from forerun.text.vocabulary import Vocabulary
 
 _BYTES = {f"<0x{byte:02X}>": bytes([byte]) for byte in range(256)}
-_UNKNOWN = " unknown"  # no token that text can reach holds a plain space
-_UNREACHABLE = re.compile(r"[ \0\ud800-\udfff]|\A\Z")
+UNKNOWN_PIECE = " unknown"  # no token that text can reach holds a plain space
+UNREACHABLE = re.compile(r"[ \0\ud800-\udfff]|\A\Z")
+
+
+def piece_bytes(spelling: str) -> bytes:
+    return _BYTES.get(spelling) or spelling.replace("▁", " ").encode("utf-8", "surrogateescape")
+
+
+def load_processor(model: Any, vocabulary: Vocabulary) -> Any:
+    from sentencepiece import SentencePieceProcessor
+
+    try:
+        return SentencePieceProcessor(model_proto=model.SerializeToString())
+    except (RuntimeError, ValueError) as error:
+        raise ModelError(f"{vocabulary.file.path}: the vocabulary is not valid: {error}") from None
 
 
 class _CharacterPairs:
@@ -23,7 +36,7 @@ class _CharacterPairs:
         return self._word_pattern.findall(text.replace(" ", "▁"))
 
     def piece(self, spelling: str) -> bytes:
-        return _BYTES.get(spelling) or spelling.replace("▁", " ").encode("utf-8", "surrogateescape")
+        return piece_bytes(spelling)
 
     @cached_property
     def _word_pattern(self) -> re.Pattern[str]:
@@ -78,7 +91,6 @@ class SentencePieces(_CharacterPairs):
     @cached_property
     def _processor(self) -> tuple[Any, list[int | None]]:
         """The library's model of the tokens that plain text may become, and our id for each of its pieces."""
-        from sentencepiece import SentencePieceProcessor
         from sentencepiece.sentencepiece_model_pb2 import ModelProto  # type: ignore[attr-defined]
 
         vocabulary, scores = self._vocabulary, self._scores.tolist()
@@ -87,17 +99,14 @@ class SentencePieces(_CharacterPairs):
             normalizer_spec={"add_dummy_prefix": False, "remove_extra_whitespaces": False},
         )
         add = model.pieces.add
-        add(piece=_UNKNOWN, type="UNKNOWN")
+        add(piece=UNKNOWN_PIECE, type="UNKNOWN")
         tokens = [vocabulary.unk]
         for spelling in _BYTES:
             add(piece=spelling, type="BYTE")
             tokens.append(vocabulary.ids.get(spelling, vocabulary.unk))
         tokens[1] = vocabulary.ids.get("\0", tokens[1])  # the library allows no piece for NUL, so it comes as a byte
         for spelling, token in vocabulary.ids.items():
-            if token not in vocabulary.control and spelling not in _BYTES and not _UNREACHABLE.search(spelling):
+            if token not in vocabulary.control and spelling not in _BYTES and not UNREACHABLE.search(spelling):
                 add(piece=spelling, score=scores[token])
                 tokens.append(token)
-        try:
-            return SentencePieceProcessor(model_proto=model.SerializeToString()), tokens
-        except (RuntimeError, ValueError) as error:
-            raise ModelError(f"{vocabulary.file.path}: the vocabulary is not valid: {error}") from None
+        return load_processor(model, vocabulary), tokens

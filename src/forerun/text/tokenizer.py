@@ -13,6 +13,7 @@ from forerun.formats.gguf import GGUFFile
 from forerun.text.bpe import BytePairs
 from forerun.text.specials import SpecialSplitter
 from forerun.text.spm import RankedPieces, SentencePieces
+from forerun.text.unigram import Unigrams
 from forerun.text.vocabulary import Vocabulary
 from forerun.text.wordpiece import WordPieces
 
@@ -39,6 +40,7 @@ _ALGORITHMS: dict[str, Callable[[Vocabulary], _Algorithm]] = {
     "gpt2": BytePairs,
     "gemma4": RankedPieces,
     "bert": WordPieces,
+    "t5": Unigrams,
 }
 
 
@@ -73,8 +75,15 @@ class Tokenizer(Vocabulary):
         needs_bos = framed or self.model == "gemma4"  # which its first files deny
         add_bos = needs_bos or file.get("tokenizer.ggml.add_bos_token", bool, self._algorithm.add_bos)
         self.add_bos = add_bos and self.bos is not None
-        self.add_eos = not framed and file.get("tokenizer.ggml.add_eos_token", bool, False) and self.eos is not None
+        add_eos = file.get("tokenizer.ggml.add_eos_token", bool, self.model == "t5") and self.eos is not None
+        self.add_eos = add_eos and not framed
         self._closer = self.sep if framed else self.eos if self.add_eos else None
+        # Whether `sep` also opens a pair's second text. RoBERTa files from before the key are known by their frame.
+        like_roberta = self.add_bos and self.add_eos and self.sep == self.eos
+        add_sep = file.get("tokenizer.ggml.add_sep_token", bool, like_roberta) and self.sep is not None
+        self.add_sep = add_sep and (add_eos or not framed)  # in a BERT file, the flag alone means the closing [SEP]
+        self.space_prefix = self._algorithm.space_prefix
+        self.clean_spaces = self.model == "t5" and file.get("tokenizer.ggml.clean_spaces", bool, False)
 
     @cached_property
     def newline(self) -> int | None:
@@ -90,13 +99,22 @@ class Tokenizer(Vocabulary):
         pieces = self.encode_pieces([text], add_special=add_special, parse_special=parse_special)
         return list(chain.from_iterable(pieces))
 
+    def encode_pair(self, first: str, second: str) -> tuple[list[int], list[int]]:
+        """The two segments of a reranker's input, with their special tokens. Neither text can spell a control token."""
+        opener = [self.sep] if self.add_sep and self.sep is not None else []
+        closer = [] if self._closer is None else [self._closer]
+        return (
+            self.encode(first, add_special=True, parse_special=False),
+            opener + self.encode(second, parse_special=False) + closer,
+        )
+
     def encode_pieces(
         self, chunks: Iterable[str], *, add_special: bool = False, parse_special: bool = True
     ) -> Iterator[list[int]]:
         """The ids of the joined chunks, some at a time. Memory grows with the longest word, not with the text."""
         tokens = [self.bos] if add_special and self.add_bos and self.bos is not None else []
         splitter = self._all_specials if parse_special else self._plain_specials
-        prefix = " " if self._algorithm.space_prefix else ""
+        prefix = " " if self.space_prefix else ""
         text, limit = "", _BLOCK
         for part in splitter.split(_blocks(chunks)):
             if isinstance(part, int):
@@ -146,7 +164,7 @@ class Tokenizer(Vocabulary):
                 text += piece
                 at_start = at_start or bool(piece)
             else:
-                text += piece.removeprefix(b" ") if at_start and self._algorithm.space_prefix else piece
+                text += piece.removeprefix(b" ") if at_start and self.space_prefix else piece
                 at_start = False
         return text.decode(errors="replace")
 

@@ -22,6 +22,7 @@ _DEFAULT_IDS = {
     "gpt2": {"bos": 11, "eos": 11},
     "gemma4": {},
     "bert": {"padding": 0, "unknown": 100, "bos": 101, "seperator": 102, "mask": 103},
+    "t5": {"padding": 0, "eos": 1, "unknown": 2},
 }
 
 # An id that the file leaves out goes to the first of these spellings that the vocabulary has.
