@@ -52,7 +52,9 @@ class Executor:
         /,
     ) -> None:
         """A projection is (matrix, out, bias, residual, gate matrix, function)."""
-    def rope_turns(self, frequencies: _Floats, scale: float, interleaved: bool, parts: Sequence[int], out: int, /) -> None:
+    def rope_turns(
+        self, frequencies: _Floats, scale: float, interleaved: bool, parts: Sequence[int], out: int, /
+    ) -> None:
         """`out` is 4 × len(frequencies) wide."""
     def rope(self, x: int, turns: int, head_size: int, interleaved: bool, out: int, /) -> None: ...
     def store(self, key: int, value: int, head_size: int, key_type: str, value_type: str, kept: bool, /) -> int:

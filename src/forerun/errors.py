@@ -1,5 +1,8 @@
 """The errors that forerun raises on purpose. Each message is one line that names the cause."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 
 class ForerunError(Exception):
     """The base of every error that a user's input or environment can cause."""
@@ -17,5 +20,18 @@ class ContextOverflowError(InputError):
     """A sequence would be longer than the context."""
 
 
+class UnsupportedInputError(InputError):
+    """The input is of a kind that no model takes yet, such as audio."""
+
+
 class CacheFullError(ForerunError):
     """The KV pool has no room. Nothing has changed: release a sequence and try again."""
+
+
+@contextmanager
+def naming(field: str) -> Iterator[None]:
+    """Says which input an InputError is about."""
+    try:
+        yield
+    except InputError as error:
+        raise type(error)(f"{field}: {error}") from None

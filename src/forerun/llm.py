@@ -12,12 +12,14 @@ import numpy as np
 
 from forerun.drafting.options import DraftOptions
 from forerun.drafting.protocols import Drafter
+from forerun.embedding import Embedder
 from forerun.engine.context import Context
 from forerun.engine.generation import GenerationOptions, whole
 from forerun.engine.request import Completion, Piece, Request
 from forerun.errors import InputError
 from forerun.graph.backend import BackendOptions
 from forerun.graph.ops import Floats
+from forerun.media.options import MediaOptions
 from forerun.models.adjustments import Adjustments, rope_overrides
 from forerun.runtime import ModelName, Runtime
 from forerun.sampling import SamplingOptions
@@ -25,6 +27,7 @@ from forerun.sampling.options import Bias
 
 Prompt = str | Sequence[int]
 Messages = Sequence[Mapping[str, Any]]
+Pooling = Literal["none", "mean", "cls", "last"]
 ScaledFiles = ModelName | Sequence[ModelName] | Mapping[ModelName, float]
 
 
@@ -98,6 +101,9 @@ class LLM:
         rope_scaling: Literal["none", "linear", "yarn"] | None = None,
         rope_freq_base: float | None = None,
         rope_freq_scale: float | None = None,
+        mmproj: ModelName | bool = True,
+        image_min_tokens: int | None = None,
+        image_max_tokens: int | None = None,
     ) -> None:
         """`model` is a GGUF file, a Hugging Face folder or `org/repo[:QUANT]`. `cache_ram` is in MiB."""
         options = BackendOptions(
@@ -114,7 +120,14 @@ class LLM:
         drafting = DraftOptions(draft, whole("draft_max", draft_max, 0), draft_model, static, dynamic)
         rope = rope_overrides(rope_scaling, rope_freq_base, rope_freq_scale)
         adjustments = Adjustments(_scaled(lora), _scaled(control_vectors), control_vector_layers, rope)
-        self._open: Runtime | None = Runtime(model, options, drafting, adjustments, chat_template)
+        if not isinstance(mmproj, str | os.PathLike | bool | None):
+            raise InputError(f"mmproj must be a file, True or False, not {mmproj!r:.40}")
+        media = MediaOptions(
+            mmproj is not False if isinstance(mmproj, bool | None) else Path(mmproj).expanduser(),
+            None if image_min_tokens is None else whole("image_min_tokens", image_min_tokens, 1),
+            None if image_max_tokens is None else whole("image_max_tokens", image_max_tokens, 1),
+        )
+        self._open: Runtime | None = Runtime(model, options, drafting, adjustments, chat_template, media)
         # A program that never calls `close` still saves what it has learned.
         self._save = weakref.finalize(self, self._open.close) if dynamic else None
 
@@ -151,7 +164,8 @@ class LLM:
 
     def chat(self, messages: Messages, **options: Unpack[Options]) -> Completion:
         """The assistant's next message. Control tokens that a message spells out stay ordinary text."""
-        return self.generate(self._runtime.template.encode(messages), **options)
+        runtime = self._runtime
+        return runtime.engine.complete([self._request(runtime.template.encode(messages), options)])[0]
 
     def stream(self, prompt: Prompt | Messages, **options: Unpack[Options]) -> Iterator[str]:
         """The text of `generate` or `chat`, in whole characters as it comes. Closing the iterator stops the work."""
@@ -168,6 +182,29 @@ class LLM:
                 yield piece.text
         finally:
             request.cancelled = True
+
+    def embed(
+        self,
+        texts: str | Sequence[Prompt],
+        *,
+        pooling: Pooling | None = None,
+        normalize: bool | int = True,
+        truncate: bool = False,
+    ) -> Any:
+        """A float32 row for each text, or one vector for a string. With pooling "none", a matrix in place of each."""
+        embedder, alone = Embedder(self._runtime, pooling), isinstance(texts, str)
+        readings = embedder.inputs([texts] if alone else _listed("texts", texts), "texts", truncate=truncate)
+        norm = (2 if normalize else -1) if isinstance(normalize, bool) else normalize
+        vectors = [vector for vector in embedder.vectors(readings, norm) if vector is not None]
+        if alone or embedder.pooling == "none":
+            return vectors[0] if alone else vectors
+        return np.array(vectors, np.float32).reshape(-1, self._runtime.program.output_width(hidden=True))
+
+    def rerank(self, query: str, documents: Sequence[str], *, truncate: bool = False) -> Floats:
+        """A cross-encoder's score for each document, in their order. Higher is more relevant."""
+        embedder = Embedder(self._runtime)
+        scores = embedder.scores(embedder.pairs(query, _listed("documents", documents), truncate=truncate))
+        return np.array([score for score in scores if score is not None], np.float32)
 
     def tokenize(self, text: str, add_special: bool = False, parse_special: bool = True) -> list[int]:
         """`add_special` adds BOS and EOS where the vocabulary asks; `parse_special` reads control tokens' spellings."""
@@ -209,6 +246,12 @@ class LLM:
         given: dict[str, Any] = {name: value for name, value in options.items() if value is not None}
         sampling = SamplingOptions(**{f.name: given.pop(f.name) for f in fields(SamplingOptions) if f.name in given})
         return self._runtime.request(prompt, sampling, GenerationOptions(**given))
+
+
+def _listed(name: str, items: Any) -> list[Any]:
+    if isinstance(items, str | bytes) or not isinstance(items, Iterable):
+        raise InputError(f"{name} must be a list, not {items!r:.40}")
+    return list(items)
 
 
 def _scaled(files: ScaledFiles) -> list[tuple[Path, float]]:

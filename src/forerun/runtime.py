@@ -6,7 +6,8 @@ import sys
 from collections.abc import Callable, Mapping, Sequence, Sized
 from dataclasses import replace
 from functools import cache, cached_property
-from typing import Any
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 from forerun import hub, models
 from forerun.backends.cpu import CpuBackend
@@ -25,16 +26,24 @@ from forerun.engine.request import Request
 from forerun.engine.runner import Runner
 from forerun.engine.saved import Identity
 from forerun.engine.scope import Scope
-from forerun.engine.windows import Shift
+from forerun.engine.windows import Shift, without_edits
 from forerun.errors import ContextOverflowError, InputError, ModelError
 from forerun.formats.gguf import GGUFFile
 from forerun.graph.backend import PAGE_TOKENS, BackendOptions
 from forerun.graph.batch import Limits
+from forerun.graph.chunks import has_chunks, text_of
 from forerun.graph.state import LOGGED_ROWS
+from forerun.media.options import MediaOptions
+from forerun.media.source import SourceEncoder
 from forerun.models.adjustments import Adjustments
 from forerun.sampling import Sampler, SamplingOptions
 from forerun.text import ChatTemplate, Tokenizer
+from forerun.text.attachments import Attachment, with_markers
 from forerun.text.families import template_source
+from forerun.text.splicing import splice
+
+if TYPE_CHECKING:
+    from forerun.media.vision import Vision
 
 _log = logging.getLogger(__name__)
 
@@ -51,6 +60,7 @@ class Runtime:
         drafting: DraftOptions,
         adjustments: Adjustments | None = None,
         chat_template: str | None = None,
+        media: MediaOptions | None = None,
     ) -> None:
         self._chat_template = None if chat_template is None else template_source(chat_template)
         if self._chat_template:
@@ -67,34 +77,43 @@ class Runtime:
         positions = self.program.most_positions or sys.maxsize
         if options.n_ctx > positions:
             raise InputError(f"the model has learned {positions} positions, too few for a context of {options.n_ctx}")
-        if options.n_ctx > architecture.context_length:
-            _log.warning("the model was trained on a context of %d, not %d", architecture.context_length, options.n_ctx)
+        self.trained_context *= 2 if self.program.source else 1  # the encoder's text, and then the decoder's
+        if options.n_ctx > self.trained_context:
+            _log.warning("the model was trained on a context of %d, not %d", self.trained_context, options.n_ctx)
+        self.vision = self._open_vision(model, options, media or MediaOptions())
 
         # Whatever can be wrong with drafting shows before the weights take their time to load.
         self._tiers = self._open_tiers(drafting) if drafting.uses_tiers else None
         drafts = self._draft_source(drafting, options)
         if drafting.model and options.cache_bytes:
             options = replace(options, cache_bytes=options.cache_bytes - options.cache_bytes // _DRAFT_POOL_PART)
-        self.backend = CpuBackend(self.program, options)
+        n_ctx = options.n_ctx or min(self.trained_context, positions)
+        at_once = n_ctx if self.program.encodes else self.vision.rows_at_once if self.vision else 1
+        self.backend = CpuBackend(self.program, replace(options, step_rows=max(options.step_rows, at_once)))
         pool = self.backend.page_count * PAGE_TOKENS
         if options.n_ctx > pool:
             raise InputError(
                 f"a context of {options.n_ctx} tokens does not fit in the KV cache's cap, which holds {pool}"
             )
-        self.n_ctx = options.n_ctx or min(architecture.context_length, positions, pool)
+        self.n_ctx = min(n_ctx, pool)
+        if self.vision:
+            self.vision.n_ctx = self.n_ctx
+        self._source = self.program.source and SourceEncoder(self.program.source, options, self.n_ctx)
         self.limits = Limits(self.program.vocab_size, self.program.embedding_width, self.n_ctx)
         longest = min(drafting.longest, LOGGED_ROWS) if self.program.recurrent else drafting.longest
         self.engine = Engine(Runner(self.backend, self.limits, options.step_rows), drafts, longest)
 
     @cached_property
     def template(self) -> ChatTemplate:
-        return ChatTemplate.of(self.file, self.tokenizer, self._chat_template)
+        return ChatTemplate.of(self.file, self.tokenizer, self._chat_template, self.vision)
 
     @cached_property
     def identity(self) -> Identity:
         return Identity.of(self.file, self.program, self.backend)
 
     def context(self) -> Context:
+        if self.program.encodes or self._source:
+            raise InputError("the low-level interface, logits and prompt caches are only for decoder models")
         return Context(self.engine, lambda: self.identity)
 
     def encode(self, prompt: str | Sequence[int] | Sequence[Mapping[str, Any]]) -> list[int]:
@@ -107,10 +126,18 @@ class Runtime:
             return tokens
         raise InputError("the prompt is empty, and this model has no token to begin a text with")
 
+    def encode_with_images(self, text: str, images: Sequence[Attachment]) -> list[int]:
+        """The images go where the text has the media marker, or else before it."""
+        tokenizer = self.tokenizer
+        tokens = splice(tokenizer, tokenizer.split_control(with_markers(text, len(images))), images, self.vision)
+        return [tokenizer.bos, *tokens] if tokenizer.add_bos and tokenizer.bos is not None else tokens
+
     def request(self, prompt: list[int], sampling: SamplingOptions, options: GenerationOptions) -> Request:
         lanes = self.lanes(prompt, sampling, options)
         budget = min(self.room(lanes), options.max_tokens) if options.max_tokens >= 0 else self.room(lanes)
-        sampler = Sampler(sampling, self.tokenizer, prompt, self.n_ctx, options.choice)
+        sampler = Sampler(sampling, self.tokenizer, text_of(lanes[0].tokens), self.n_ctx, options.choice)
+        if options.scoring and options.scoring.prompt and has_chunks(lanes[0].tokens):
+            raise InputError("a prompt cannot be scored with images, or by an encoder-decoder model")
         if not options.cache_prompt or (options.scoring and options.scoring.prompt):
             lanes[0].reusable = 0
         return Request(
@@ -119,6 +146,8 @@ class Runtime:
 
     def lanes(self, prompt: list[int], sampling: SamplingOptions, options: GenerationOptions) -> list[Lane]:
         """The prompt's lane, and the negative prompt's if there is guidance."""
+        if self.program.encodes:
+            raise InputError("this model writes no text: it gives embeddings, or ranks documents")
         prompts, negative = [prompt], options.cfg_negative_prompt
         if sampling.cfg_scale != 1:
             start = [self.tokenizer.bos] if self.tokenizer.bos is not None else prompt[-1:]
@@ -126,7 +155,13 @@ class Runtime:
             prompts.append(start if empty else self.encode(negative))  # type: ignore[arg-type]
         elif negative is not None:
             _log.warning("the negative prompt has no effect at a guidance scale of 1")
+        if self._source:
+            prompts = list(map(self._source.opening, prompts))
         windows = [options.window(self.program, self.n_ctx, len(one), self.tokenizer.add_bos) for one in prompts]
+        if any(map(has_chunks, prompts)):
+            windows = [without_edits(window) for window in windows]
+        if any(one[-1] < 0 for one in prompts):
+            raise InputError("the prompt must not end with an image")
         lanes = [
             Lane(one, window, self.tokenizer.end_of_generation, options.scope)
             for one, window in zip(prompts, windows, strict=True)
@@ -150,6 +185,18 @@ class Runtime:
         if self._tiers:
             self._tiers.save()
 
+    def _open_vision(self, model: ModelName, options: BackendOptions, media: MediaOptions) -> "Vision | None":
+        path = hub.projector_of(model, self.file.path) if media.projector is True else media.projector
+        if not isinstance(path, Path):
+            if media.least_tokens or media.most_tokens:
+                _log.warning("the tokens of an image have no effect without a projector")
+            return None
+        from forerun.media.vision import Vision
+
+        vision = Vision(GGUFFile(path), options, media)
+        vision.check_fit(self.program, self.tokenizer)
+        return vision
+
     def _open_tiers(self, drafting: DraftOptions) -> Tiers:
         static, dynamic = drafting.static_cache, drafting.dynamic_cache
         fingerprint = self.tokenizer.fingerprint if static or dynamic else b""  # slow to work out, and only for files
@@ -162,7 +209,14 @@ class Runtime:
             return lambda _: UserDrafts(method, size)
         if drafting.model:
             pool = (options.cache_bytes or free_memory() // 2) // _DRAFT_POOL_PART
-            small = Runtime(drafting.model, replace(options, n_ctx=0, cache_bytes=pool), DraftOptions("off"))
+            small = Runtime(
+                drafting.model,
+                replace(options, n_ctx=0, cache_bytes=pool),
+                DraftOptions("off"),
+                media=MediaOptions(False),
+            )
+            if small.program.encodes or small.program.source:
+                raise ModelError(f"{small.file.path}: a draft model must be a decoder")
             _check_same_vocabulary(small, self.tokenizer)
             runner = small.engine.runner
             return cache(lambda owner: DraftModel(runner, size, Scope(owner)))

@@ -24,7 +24,9 @@ def adapt_every_product(base, folder, *, rslora):
     """Writes adapter/ and merged.gguf. The first layer has its own rank and alpha."""
     weights, factors, random = load_file(base / "model.safetensors"), {}, np.random.default_rng(0)
     for name, weight in weights.items():
-        if weight.ndim == 2 and not any(part in name for part in ("embed_tokens", "embed_in", "wte", "wpe", ".experts")):
+        if weight.ndim == 2 and not any(
+            part in name for part in ("embed_tokens", "embed_in", "wte", "wpe", ".experts")
+        ):
             weight = weight.T if ".c_" in name else weight
             rank, alpha = (2, 3) if ".0." in name else (4, 6)
             down, up = (random.normal(0, 0.05, s).astype("f4") for s in ((rank, weight.shape[1]), (len(weight), rank)))

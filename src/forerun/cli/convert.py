@@ -1,6 +1,7 @@
 """`forerun convert`: a checkpoint, a LoRA adapter or a file in an old format, as GGUF."""
 
 import argparse
+import logging
 import math
 import re
 from contextlib import ExitStack
@@ -14,11 +15,14 @@ from forerun.convert import read_checkpoint
 from forerun.convert.adapter import named_base, read_adapter
 from forerun.convert.folder import ADAPTER_CONFIG, holds_only_adapter, read_json
 from forerun.convert.ggml import Unrecorded, read_ggml
+from forerun.convert.projector import read_projector, tower_of
 from forerun.convert.source import Source, files_in
 from forerun.convert.writing import Recipe, Split, parse_outtype, with_types, write_model
 from forerun.errors import ForerunError, InputError, ModelError
 from forerun.hub.names import parse_name
 from forerun.hub.sources import downloaded
+
+log = logging.getLogger(__name__)
 
 
 def _size(text: str) -> int:
@@ -45,6 +49,11 @@ def configure(parser: argparse.ArgumentParser) -> None:
     )
     add("--model-name", metavar="NAME", help="the name to store (that of SRC)")
     add("--vocab-only", action="store_true", help="write no tensors")
+    add(
+        "--mmproj",
+        action="store_true",
+        help="write the vision encoder, as mmproj-NAME-TYPE.gguf, in place of the model",
+    )
     add("--dry-run", action="store_true", help="check SRC and list the tensors, but write nothing")
     add = parser.add_argument_group("shards").add_argument
     add("--split-max-size", type=_size, default=0, metavar="N[K|M|G]", help="most bytes of tensors in a file")
@@ -75,7 +84,7 @@ def run(args: argparse.Namespace) -> None:
             recipe, source = None, replace(source, tensors=(), outtype="vocab")
         elif path.is_dir():
             recipe = recipe or parse_outtype(source.outtype)
-        outfile = _outfile(args.outfile, name, recipe.name if recipe else source.outtype)
+        outfile = _outfile(args.outfile, "mmproj-" * args.mmproj + name, recipe.name if recipe else source.outtype)
         split = Split(args.split_max_size, args.split_max_tensors, (0,) if args.no_tensor_first_split else ())
         if source.writer.kv_data[0]["general.type"].value == "adapter" and split != Split():
             raise InputError("an adapter is always one file: leave out the options for shards")
@@ -105,11 +114,17 @@ def _read(path: Path, name: str, args: argparse.Namespace, downloads: ExitStack)
     unrecorded = {field.name: getattr(args, field.name) for field in fields(Unrecorded)}
     if args.base and not (path / ADAPTER_CONFIG).exists():
         raise InputError(f"--base is only for adapters, and {args.source} has no {ADAPTER_CONFIG}")
+    if args.mmproj and (args.vocab_only or args.base or not path.is_dir()):
+        raise InputError("--mmproj needs a checkpoint's folder, and neither --vocab-only nor --base")
     if not path.is_dir():
         return read_ggml(path, name, Unrecorded(**unrecorded))
     if given := [key for key, value in unrecorded.items() if value is not None]:
         raise InputError(f"--{given[0].replace('_', '-')} is only for GGML, GGMF and GGJT files")
+    if args.mmproj:
+        return read_projector(path, name)
     if not args.base and not holds_only_adapter([file.name for file in path.iterdir()]):
+        if not args.vocab_only and tower_of(read_json(path / "config.json")):
+            log.info("this is the text model: convert its vision encoder too, with --mmproj")
         return read_checkpoint(path, name, vocab_only=args.vocab_only)
     if args.vocab_only:
         raise InputError("an adapter has no vocabulary: leave out --vocab-only")

@@ -4,7 +4,7 @@ import logging
 import signal
 import sys
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager
 from dataclasses import dataclass
 
@@ -14,12 +14,16 @@ from forerun.cli.terminal import Terminal
 from forerun.engine.generation import GenerationOptions
 from forerun.engine.lane import Lane
 from forerun.engine.request import Request, Timings
-from forerun.errors import ContextOverflowError
+from forerun.engine.windows import without_edits
+from forerun.errors import ContextOverflowError, InputError, naming
+from forerun.graph.chunks import boundary, has_chunks, text_of
 from forerun.runtime import Runtime
 from forerun.sampling import Sampler, SamplingOptions
 from forerun.text import TextStream
+from forerun.text.attachments import Attachment
 from forerun.text.conversation import Conversation
 from forerun.text.reverse import ReversePrompts
+from forerun.text.splicing import NO_SIGHT
 
 log = logging.getLogger(__name__)
 
@@ -40,6 +44,19 @@ class Manner:
     escape: bool
 
 
+def attach(runtime: Runtime, names: Sequence[str]) -> list[Attachment]:
+    """Reads images now, since a conversation needs them again at every turn."""
+    images = []
+    for name in names:
+        with naming(field := name[:200]):
+            if not runtime.vision:
+                raise InputError(NO_SIGHT)
+            images.append(Attachment(field, runtime.vision.sources.read(name)))
+    if runtime.vision:
+        runtime.vision.expand(images)
+    return images
+
+
 class Dialogue:
     def __init__(
         self,
@@ -53,6 +70,7 @@ class Dialogue:
         self._runtime, self._tokenizer, self._terminal = runtime, runtime.tokenizer, terminal
         self._sampling, self._options, self._manner, self._chat = sampling, options, manner, chat
         self.lanes: list[Lane] = []
+        self.images: list[Attachment] = []  # for the next message
         self.timings: list[Timings] = []
         self._interactive = manner.interactive
         self._budget = self._full_budget = options.max_tokens if options.max_tokens >= 0 else sys.maxsize
@@ -65,12 +83,12 @@ class Dialogue:
         if len(prompt) > n_ctx - _RESERVED:
             limit = f"a context of {n_ctx} takes at most {n_ctx - _RESERVED}"
             raise ContextOverflowError(f"the prompt has {len(prompt)} tokens, but {limit}: raise -c")
-        self._history = prompt
+        self._history = text_of(prompt)
         self.lanes = self._runtime.lanes(prompt, self._sampling, self._options) if prompt else []
 
     def echo(self, tokens: list[int]) -> None:
         decoder = TextStream(self._tokenizer, self._options.special)
-        self._terminal.write("".join(map(decoder.push, tokens)) + decoder.flush(), "prompt")
+        self._terminal.write("".join(map(decoder.push, text_of(tokens))) + decoder.flush(), "prompt")
 
     def run(self, keyboard: Keyboard | None, *, user_first: bool) -> None:
         """Only an interactive run has a keyboard."""
@@ -130,6 +148,12 @@ class Dialogue:
         if (said := keyboard.read()) is None:
             self._terminal.write("EOF by user\n")
             return False
+        if self._chat and self._runtime.vision and said.startswith("/image "):
+            try:
+                self.images += attach(self._runtime, [said.removeprefix("/image ").strip().strip("'\"")])
+            except InputError as error:  # a slip must not cost the conversation
+                log.warning("%s", error)
+            return self._ask(keyboard)
         tokens, self._queued = self._queued, []
         if manner.prefix_bos and tokenizer.bos is not None:
             tokens.append(tokenizer.bos)
@@ -146,8 +170,8 @@ class Dialogue:
         return True
 
     def _add_message(self, chat: Conversation, said: str, before: list[int]) -> None:
-        turn = chat.say(said)
-        self._budget -= len(turn.added)
+        turn, self.images = chat.say(said, self.images), []
+        self._budget -= len(text_of(turn.added))
         closer = self._tokenizer.eos if self._tokenizer.eot is None else self._tokenizer.eot
         if not self.lanes:
             self._add(turn.whole or turn.added)
@@ -161,12 +185,16 @@ class Dialogue:
     def _add(self, tokens: list[int]) -> None:
         if len(tokens) > (most := self._runtime.n_ctx - _RESERVED):
             log.warning("the input is too long for the context: its last %d tokens are left out", len(tokens) - most)
-            tokens = tokens[:most]
+            tokens = tokens[: boundary(tokens, most)]
         if not self.lanes:
             self.begin(tokens)
             return
-        self._history = tokens
+        self._history = text_of(tokens)
         for lane in self.lanes:
+            if has_chunks(tokens) and lane.window:
+                if lane.moved:
+                    raise InputError("an image cannot be added once a shift or self-extend has moved the text")
+                lane.window = without_edits(lane.window)
             lane.tokens += tokens
 
     @contextmanager

@@ -43,12 +43,16 @@ def read_prompt(args: argparse.Namespace, *, verbatim: bool = False) -> str | No
 
 
 def read_text(path: Path, *, verbatim: bool = False) -> str:
-    """Unless `verbatim`, a file loses its byte order mark, the CR of each CRLF, and one final newline."""
     try:
         text = decode_text(path.read_bytes(), str(path))
     except OSError as error:
         raise InputError(f"{path}: {error.strerror}") from None
-    return text if verbatim else text.removeprefix("\ufeff").replace("\r\n", "\n").removesuffix("\n")
+    return text if verbatim else clean(text)
+
+
+def clean(text: str) -> str:
+    """Takes off a byte order mark, the CR of each CRLF, and one final newline."""
+    return text.removeprefix("\ufeff").replace("\r\n", "\n").removesuffix("\n")
 
 
 def expand_escapes(text: str) -> str:

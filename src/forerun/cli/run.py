@@ -8,10 +8,11 @@ from pathlib import Path
 from typing import Any
 
 from forerun.cli.adjustments import add_adjustment_options, adjustments
-from forerun.cli.dialogue import Dialogue, Manner
+from forerun.cli.dialogue import Dialogue, Manner, attach
 from forerun.cli.drafting import add_draft_options, draft_options
 from forerun.cli.foreign import add_foreign_options
 from forerun.cli.keyboard import Keyboard
+from forerun.cli.media import add_media_options, media_options
 from forerun.cli.options import add_backend_options, at_least, backend_options, rounded_context
 from forerun.cli.process import add_process_options, apply_process_options
 from forerun.cli.prompt_cache import PromptCache
@@ -20,8 +21,10 @@ from forerun.cli.sampling import add_sampling_options, sampling_options
 from forerun.cli.terminal import Terminal, timing_report
 from forerun.engine.generation import GenerationOptions
 from forerun.errors import InputError
+from forerun.graph.chunks import text_of
 from forerun.runtime import Runtime
 from forerun.text import ChatTemplate
+from forerun.text.attachments import Attachment
 from forerun.text.conversation import Conversation
 from forerun.text.families import family_source
 
@@ -74,6 +77,8 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add("--prompt-cache-all", action="store_true", help="and the output too")
     add("--prompt-cache-ro", action="store_true", help="never write that file")
 
+    add = add_media_options(parser).add_argument
+    add("--image", action="append", default=[], metavar="FILE", help="or a URL, for the first message; repeatable")
     add_sampling_options(parser)
     add_draft_options(parser)
     add_adjustment_options(parser)
@@ -97,23 +102,30 @@ def run(args: argparse.Namespace) -> None:
     sampling, options = sampling_options(args), _generation_options(args)
     started = time.perf_counter()
     backend = backend_options(args, rounded_context(args.ctx_size))
-    runtime = Runtime(args.model, backend, draft_options(args), adjustments(args), args.chat_template)
+    runtime = Runtime(
+        args.model, backend, draft_options(args), adjustments(args), args.chat_template, media_options(args)
+    )
+    images = attach(runtime, args.image)
     cache = args.prompt_cache and PromptCache(runtime, args.prompt_cache, read_only=args.prompt_cache_ro)
     load_seconds = time.perf_counter() - started
 
     manner, chat = _choose_mode(args, runtime)
-    prompt = _first_tokens(args, runtime, chat, cache.tokens if cache else [], manner)
+    if runtime.program.source and manner.interactive:
+        raise InputError("an encoder-decoder model answers one prompt, and holds no conversation")
+    prompt = _first_tokens(args, runtime, chat, cache.tokens if cache else [], manner, images)
     user_first = not args.prompt if manner.conversation else args.interactive_first
     terminal = Terminal(args.color)
     dialogue = Dialogue(runtime, sampling, options, manner, chat, terminal)
     dialogue.begin(prompt)
-    for token in prompt if args.verbose_prompt else ():
+    dialogue.images = images if chat and not args.prompt else []
+    for token in text_of(prompt) if args.verbose_prompt else ():
         log.info("%6d -> %r", token, runtime.tokenizer.piece(token, special=True).decode(errors="replace"))
     try:
         if cache and prompt:  # past its first group, self-extend has cells that no file holds
             dialogue.timings.append(cache.prepare(prompt[: dialogue.lanes[0].room]))
         if args.display_prompt and (args.predict or manner.interactive):
             dialogue.echo(prompt)
+            terminal.write("\n" if runtime.program.source else "")
         keyboard = manner.interactive and Keyboard(terminal, multiline=args.multiline_input, simple=args.simple_io)
         dialogue.run(keyboard or None, user_first=user_first)
         if args.prompt_cache_all and dialogue.lanes:
@@ -173,7 +185,7 @@ def _choose_mode(args: argparse.Namespace, runtime: Runtime) -> tuple[Manner, Co
             log.warning("the model has no chat template, so ChatML is used")
         template = runtime.template
         if not args.jinja:
-            template = ChatTemplate(runtime.tokenizer, family_source(template.source))
+            template = ChatTemplate(runtime.tokenizer, family_source(template.source), template.sight)
         thinking = {} if args.reasoning == "auto" else {"enable_thinking": args.reasoning == "on"}
         chat = Conversation(template, args.system_prompt, **thinking)
     elif args.system_prompt or args.chat_template or args.reasoning != "auto":
@@ -185,10 +197,17 @@ def _choose_mode(args: argparse.Namespace, runtime: Runtime) -> tuple[Manner, Co
 
 
 def _first_tokens(
-    args: argparse.Namespace, runtime: Runtime, chat: Conversation | None, cached: list[int], manner: Manner
+    args: argparse.Namespace,
+    runtime: Runtime,
+    chat: Conversation | None,
+    cached: list[int],
+    manner: Manner,
+    images: list[Attachment],
 ) -> list[int]:
     if chat:
-        return (chat.say(args.prompt).whole or []) if args.prompt else chat.opening()
+        return (chat.say(args.prompt, images).whole or []) if args.prompt else chat.opening()
+    if images:
+        return runtime.encode_with_images(args.prompt or "", images)
     if cached and not args.prompt:
         return cached
     if manner.conversation or args.interactive_first:  # an empty prompt will do, since the user writes first

@@ -10,10 +10,12 @@ from typing import TYPE_CHECKING, Any
 from forerun.cli.adjustments import add_adjustment_options, adjustments
 from forerun.cli.drafting import add_draft_options, draft_options
 from forerun.cli.foreign import add_foreign_options, add_idle_options
+from forerun.cli.media import add_media_options, media_options
 from forerun.cli.options import add_backend_options, at_least, backend_options, list_of, rounded_context
 from forerun.cli.process import add_process_options, apply_process_options
 from forerun.cli.prompts import read_text
 from forerun.cli.sampling import add_sampling_options, sampling_options
+from forerun.embedding import POOLINGS
 from forerun.engine.generation import GenerationOptions
 from forerun.errors import InputError
 from forerun.runtime import Runtime
@@ -102,6 +104,12 @@ def configure(parser: argparse.ArgumentParser) -> None:
     )
     add("--prefill-assistant", action=toggle, default=True, help="continue a last message of the assistant's (on)")
 
+    add("--pooling", type=str.lower, choices=POOLINGS, help="of embeddings (the model's)")
+    add("--embd-normalize", type=at_least(-1), default=2, metavar="N", help="-1: none; 0: to 16 bits; or a p-norm (2)")
+
+    add = add_media_options(parser).add_argument
+    add("--media-path", type=Path, metavar="FOLDER", help="let requests name images in it, as file://NAME")
+    add("--media-urls", action="store_true", help="let requests name images by URL, which the server downloads")
     add_sampling_options(parser)
     add_draft_options(parser)
     add_adjustment_options(parser)
@@ -111,6 +119,8 @@ def configure(parser: argparse.ArgumentParser) -> None:
     shared = "-sps --slot-prompt-similarity --cache-reuse -ctxcp --ctx-checkpoints --swa-checkpoints"
     add_idle_options(parser, shared, "all requests share one pool and its prefixes")
     add_idle_options(parser, "-cb --cont-batching -kvu --kv-unified --cache-prompt", "that is always so", valued=False)
+    served = "--embedding --embeddings --rerank --reranking"
+    add_idle_options(parser, served, "those routes answer whenever the model suits them", valued=False)
     parser.set_defaults(escape=True)
 
 
@@ -128,6 +138,10 @@ def run(args: argparse.Namespace) -> None:
         adjustments(args),
     )
 
+    if args.media_path and not args.media_path.is_dir():
+        raise InputError(f"--media-path: {args.media_path} is not a folder")
+    media = media_options(args, files=args.media_path.resolve() if args.media_path else False, urls=args.media_urls)
+
     with listen(args.host, args.port) as listener:
         settings = _settings(args, loopback=is_loopback(listener.getsockname()[0]))
         if not settings.loopback and not settings.api_keys:
@@ -137,7 +151,7 @@ def run(args: argparse.Namespace) -> None:
             from forerun.server.service import Service
 
             name = Path(args.model).resolve().name if Path(args.model).exists() else args.model
-            service = Service(Runtime(args.model, backend, drafting, adjusted, template), settings, name)
+            service = Service(Runtime(args.model, backend, drafting, adjusted, template, media), settings, name)
             if args.lora_init_without_apply:
                 service.scales = service.scales_of([])
             return service
@@ -168,6 +182,8 @@ def _settings(args: argparse.Namespace, *, loopback: bool) -> Settings:
         suffix_first=args.spm_infill,
         prefill=args.prefill_assistant,
         reasoning_apart=args.reasoning_format != "none",
+        pooling=args.pooling,
+        norm=args.embd_normalize,
         sampling=sampling_options(args),
         generation=generation,
         variables=thinking | args.chat_template_kwargs,

@@ -4,28 +4,23 @@ import logging
 from pathlib import Path
 from typing import Any
 
-import gguf
-
 from forerun.convert.folder import Weights, read_json
 from forerun.convert.plan import plan_tensors
-from forerun.convert.source import Source, files_in, new_writer
+from forerun.convert.pooling import read_pooling
+from forerun.convert.source import Source, add_metadata, check_sizes, files_in, new_writer, own_type
 from forerun.convert.vocabulary import add_vocabulary
 from forerun.convert.writing import parse_outtype, write_model
 from forerun.errors import ModelError
 from forerun.models import architectures
 from forerun.models.checkpoint import Checkpoint
-from forerun.models.parameters import MAX_SIZE
-from forerun.models.settings import Config, Metadata
+from forerun.models.settings import Config, Settings
 
 log = logging.getLogger(__name__)
 
-_VALUE_TYPES = {
-    int: gguf.GGUFValueType.UINT32,
-    float: gguf.GGUFValueType.FLOAT32,
-    bool: gguf.GGUFValueType.BOOL,
-    str: gguf.GGUFValueType.STRING,
-    list: gguf.GGUFValueType.ARRAY,
-}
+# These put a vision encoder before any text model, whose config leaves out what it shares with Llama 7B.
+_WRAPPERS = tuple(f"{name}ForConditionalGeneration" for name in ("Llava", "Idefics3", "SmolVLM"))
+_LLAMA_7B = {"vocab_size": 32000, "hidden_size": 4096, "intermediate_size": 11008}
+_LLAMA_7B |= {"num_hidden_layers": 32, "num_attention_heads": 32}
 
 
 def convert(source: Path, outfile: Path, outtype: str = "Q8_0") -> None:
@@ -39,32 +34,23 @@ def convert(source: Path, outfile: Path, outtype: str = "Q8_0") -> None:
 def read_checkpoint(folder: Path, name: str, *, vocab_only: bool = False) -> Source:
     """With `vocab_only`, the folder need not hold any weights."""
     config = read_json(folder / "config.json")
+    if not vocab_only and (pooling := read_pooling(folder)):
+        config["pooling_type"] = pooling.value
     architecture, checkpoint = find_architecture(config)
-    metadata = _checked(checkpoint.metadata())
+    metadata = check_sizes(checkpoint.metadata())
     weights = None if vocab_only else Weights(folder)
     tensors = plan_tensors(weights, architecture, checkpoint) if weights else []
 
     writer = new_writer(architecture, "model", name)
-    for key, value in metadata.items():
-        writer.add_key_value(f"{architecture}.{key}", value, _VALUE_TYPES[type(value)])
+    add_metadata(writer, metadata)
     add_vocabulary(writer, folder, config, checkpoint.settings.count("vocab_size"))
-    # Of the 16-bit types, BF16 loses nothing of its own weights, and F16 least of the others.
-    return Source(writer, tensors, files_in(folder), "BF16" if weights and "BF16" in weights.types.values() else "F16")
+    return Source(writer, tensors, files_in(folder), own_type(weights))
 
 
 def check_config(source: Path) -> None:
     """Raises what `convert` would about config.json, so that nobody downloads weights that cannot be used."""
     config = read_json(source / "config.json")
-    _checked(find_architecture(config)[1].metadata())
-
-
-def _checked(metadata: Metadata) -> Metadata:
-    """Tensors would bear the sizes out, but a vocabulary is converted without any."""
-    for key, value in metadata.items():
-        for entry in value if isinstance(value, list) else [value]:
-            if isinstance(entry, int) and not 0 <= entry <= MAX_SIZE:
-                raise ModelError(f"config.json makes {key} {entry}, but it must be from 0 to {MAX_SIZE}")
-    return metadata
+    check_sizes(find_architecture(config)[1].metadata())
 
 
 def find_architecture(config: Config) -> tuple[str, Checkpoint]:
@@ -76,7 +62,12 @@ def find_architecture(config: Config) -> tuple[str, Checkpoint]:
     listed: Any = config.get("architectures")
     if not isinstance(listed, list) or not listed:
         raise ModelError("config.json does not list the model's class under 'architectures'")
-    if str(listed[0]) not in known:
-        raise ModelError(f"unknown architecture {listed[0]!r}; forerun converts {', '.join(sorted(known))}")
-    name, checkpoint = known[listed[0]]
+    if (class_name := str(listed[0])) in _WRAPPERS:
+        kind = Settings(config).section("text_config").get("model_type", "llama")
+        class_name, config = f"{str(kind).capitalize()}ForCausalLM", {**_LLAMA_7B, **config}
+    if class_name not in known:
+        raise ModelError(
+            f"unknown architecture {class_name!r}; forerun converts {', '.join(sorted([*known, *_WRAPPERS]))}"
+        )
+    name, checkpoint = known[class_name]
     return name, checkpoint(config)

@@ -68,4 +68,6 @@ def add_unigram(writer: GGUFWriter, spec: dict[str, Any]) -> None:
 
 
 def _unsupported(model: str, step: dict[str, Any]) -> ModelError:
-    return ModelError(f"tokenizer.json holds a {model} model with a step that is not supported: {json.dumps(step):.200}")
+    return ModelError(
+        f"tokenizer.json holds a {model} model with a step that is not supported: {json.dumps(step):.200}"
+    )

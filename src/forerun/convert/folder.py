@@ -37,6 +37,7 @@ TOKENIZER_FILES = (
     "chat_template.jinja",
     "chat_template.json",
 )
+PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json")
 
 
 def holds_only_adapter(names: Collection[str]) -> bool:
@@ -61,15 +62,18 @@ def read_text(path: Path) -> str:
         raise ModelError(f"{path.name} is not UTF-8 text: {error}") from error
 
 
+def read_value(path: Path) -> Any:
+    try:
+        return json.loads(read_text(path))
+    except (ValueError, RecursionError) as error:
+        raise ModelError(f"{path.name} is not valid JSON: {error}") from error
+
+
 def read_json(path: Path, *, optional: bool = False) -> dict[str, Any]:
     """The object in a JSON file. An optional file that is absent counts as an empty one."""
     if optional and not path.exists():
         return {}
-    try:
-        contents = json.loads(read_text(path))
-    except (ValueError, RecursionError) as error:
-        raise ModelError(f"{path.name} is not valid JSON: {error}") from error
-    if not isinstance(contents, dict):
+    if not isinstance(contents := read_value(path), dict):
         raise ModelError(f"{path.name} does not hold a JSON object")
     return contents
 

@@ -33,7 +33,7 @@ def gather(weights: Weights, checkpoint: Checkpoint) -> Iterator[Gathered]:
             yield Gathered(name.removesuffix("_blocks"), _mxfp4(weights, name))
         elif name.removesuffix("_scales") + "_blocks" not in weights.shapes and checkpoint.rename(name):
             weights.check(name)
-            yield Gathered(name, _stored(weights, name))
+            yield Gathered(name, stored(weights, name))
     for (module, product), found in stacks.items():
         if not checkpoint.rename(module + product):
             continue
@@ -44,10 +44,10 @@ def gather(weights: Weights, checkpoint: Checkpoint) -> Iterator[Gathered]:
             if (shape := weights.shapes[name]) != weights.shapes[names[0]]:
                 raise ModelError(f"tensor {name} has shape {list(shape)}, unlike the first expert's")
             weights.check(name)
-        yield Gathered(module + product, Lazy.stack([_stored(weights, name) for name in names]))
+        yield Gathered(module + product, Lazy.stack([stored(weights, name) for name in names]))
 
 
-def _stored(weights: Weights, name: str) -> Lazy:
+def stored(weights: Weights, name: str) -> Lazy:
     if not (shape := weights.shapes[name]):
         raise ModelError(f"tensor {name} has shape [], which does not fit config.json")
     return Lazy(shape, lambda rows: weights.read(name, *rows.indices(shape[0])[:2]))
@@ -58,7 +58,7 @@ def _mxfp4(weights: Weights, name: str) -> Lazy:
     scales_name = name.removesuffix("_blocks") + "_scales"
     if scales_name not in weights.shapes:
         raise ModelError(f"the checkpoint lacks tensor {scales_name}")
-    blocks, scales = _stored(weights, name), _stored(weights, scales_name)
+    blocks, scales = stored(weights, name), stored(weights, scales_name)
     if (
         len(scales.shape) != 3
         or blocks.shape != (*scales.shape, 16)

@@ -6,12 +6,12 @@ The check is the architecture's own forward function, traced over the planned te
 import re
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
 from forerun.convert.folder import Weights
 from forerun.convert.gathering import Gathered, gather
+from forerun.convert.source import full_keys
 from forerun.convert.writing import PlannedTensor
 from forerun.errors import ModelError
 from forerun.formats.gguf import GGUFFile, Tensor
@@ -20,6 +20,7 @@ from forerun.models import architectures
 from forerun.models.checkpoint import SOURCE_NAME, Checkpoint
 from forerun.models.lazy import Lazy
 from forerun.models.parameters import TensorError
+from forerun.models.settings import Metadata
 
 _EMBEDDING, _OUTPUT = "token_embd.weight", "output.weight"
 
@@ -66,24 +67,24 @@ class _PlannedTensor(Tensor):
         return self._read(slice(*rows.indices(self.shape[0])[:2]))
 
 
-class _PlannedFile(GGUFFile):
-    def __init__(self, metadata: dict[str, Any], tensors: Mapping[str, Lazy]) -> None:
-        self.path, self.metadata = Path("config.json"), metadata
+class PlannedFile(GGUFFile):
+    """A file as it will be, for a model to be traced over."""
+
+    def __init__(self, architecture: str, metadata: Metadata, tensors: Mapping[str, Lazy]) -> None:
+        keys = full_keys(architecture, metadata)
+        arrays = {key: np.array(value) for key, value in keys.items() if isinstance(value, list)}
+        self.path, self.metadata = Path("config.json"), {"general.architecture": architecture, **keys, **arrays}
         self.tensors = {name: _PlannedTensor(name, tensor) for name, tensor in tensors.items()}
 
 
 def _trace(architecture: str, checkpoint: Checkpoint, tensors: Mapping[str, Lazy]) -> list[str]:
     """Returns the tensors that the model does not use."""
-    keys = {f"{architecture}.{key}": value for key, value in checkpoint.metadata().items()}
-    arrays = {key: np.array(value) for key, value in keys.items() if isinstance(value, list)}
     if _EMBEDDING not in tensors:
         raise TensorError("", _EMBEDDING, ())
-    model = architectures()[architecture](
-        _PlannedFile({"general.architecture": architecture, **keys, **arrays}, tensors)
-    )
+    model = architectures()[architecture](PlannedFile(architecture, checkpoint.metadata(), tensors))
     parameters = model.parameters
     parameters.tensor(_EMBEDDING, checkpoint.settings.count("vocab_size"), model.width)
-    model.forward()
+    model.trace()
     # A file may do without these, but a checkpoint that has lost one is damaged.
     wanted = [] if checkpoint.tied else [_OUTPUT]
     biased = {name.split(".")[2] for name in tensors if re.fullmatch(r"blk\.\d+\.\w+\.bias", name)}

@@ -19,7 +19,14 @@ from forerun.text.charsmap import is_sound
 from forerun.text.splitting import RULES
 
 # vocab.json does not say how words are split, so the name of the tokenizer's class has to.
-_RULE_OF_CLASS = {"GPT2": "gpt-2", "GPTNeoX": "gpt-2", "CodeGen": "gpt-2", "Qwen2": "qwen2", "Qwen3_5": "qwen35", "Roberta": "gpt-2",}
+_RULE_OF_CLASS = {
+    "GPT2": "gpt-2",
+    "GPTNeoX": "gpt-2",
+    "CodeGen": "gpt-2",
+    "Qwen2": "qwen2",
+    "Qwen3_5": "qwen35",
+    "Roberta": "gpt-2",
+}
 _CLASS_OF_MODEL = {"qwen2": "Qwen2", "qwen3": "Qwen2", "qwen3_moe": "Qwen2", "roberta": "Roberta"}
 _CHARSMAP = re.compile(r'"precompiled_charsmap"\s*:\s*("[^"]*"|\w*)')
 

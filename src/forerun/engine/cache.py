@@ -109,7 +109,9 @@ class Cache:
             self.states.checkpoint(sequence)
         while sequence.published < (pages_for(len(sequence)) if finished else len(sequence) // PAGE_TOKENS):
             at = sequence.published
-            tokens = tuple(map(int, sequence.tokens[at * PAGE_TOKENS : (at + 1) * PAGE_TOKENS]))  # keeps no picture alive
+            tokens = tuple(
+                map(int, sequence.tokens[at * PAGE_TOKENS : (at + 1) * PAGE_TOKENS])
+            )  # keeps no picture alive
             if sequence.edited or EMBEDDED in tokens:
                 break
             parent, own = sequence.pages[at - 1] if at else sequence.scope, sequence.pages[at]

@@ -47,11 +47,15 @@ class Reader:
                 self._engine.sweep()
                 self._take_turn(queue)
             while queue and queue[0].done == len(queue[0].tokens):
-                yield np.concatenate(queue.popleft().rows)
+                rows, queue[0].rows = queue[0].rows, []
+                queue.popleft()
+                yield np.concatenate(rows)
             yield None
 
     def _take_turn(self, queue: deque[Reading]) -> None:
-        room = min(self._runner.step_rows, PROMPT_ROWS_BESIDE_STREAMS) if self._engine.is_busy else self._runner.step_rows
+        room = (
+            min(self._runner.step_rows, PROMPT_ROWS_BESIDE_STREAMS) if self._engine.is_busy else self._runner.step_rows
+        )
         shares: dict[Reading, tuple[Sequence, int]] = {}
         try:
             for reading in queue:

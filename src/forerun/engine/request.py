@@ -9,7 +9,7 @@ from typing import Literal, NamedTuple
 
 from forerun.engine.generation import Scoring
 from forerun.engine.lane import Lane
-from forerun.graph.chunks import has_chunks, text_of
+from forerun.graph.chunks import Cell, Kind, has_chunks, text_of
 from forerun.graph.ops import Floats
 from forerun.sampling import Sampler
 from forerun.sampling.scores import Score, score
@@ -69,7 +69,8 @@ class Request:
         self.outcome: Completion | Exception | None = None
         self.cancelled = False
         self._end_tokens, self._until = tokenizer.end_of_generation, until
-        self._decoder, self._stops = TextStream(tokenizer, special), StopMatcher(stop)
+        answers = isinstance(first := self.tokens[0], Cell) and first.chunk.kind == Kind.SOURCE
+        self._decoder, self._stops = TextStream(tokenizer, special, fresh=answers), StopMatcher(stop)
         self._text: list[str] = []
         self._started = self._first_token = 0.0
         if budget <= 0 and not scoring:  # with it, the prompt is evaluated all the same

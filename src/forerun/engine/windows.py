@@ -68,3 +68,10 @@ class SelfExtend:
 
 
 Window = Shift | SelfExtend
+
+
+def without_edits(window: Window | None) -> Window | None:
+    """Cells that came from an encoder cannot be moved, so a text that has any ends when the context is full."""
+    if isinstance(window, SelfExtend):
+        raise InputError("self-extend does not work with images, or with an encoder-decoder model")
+    return None

@@ -218,7 +218,9 @@ class Batch:
             if isinstance(cell := last.tokens[-1], Cell) and cell.offset + 1 == cell.chunk.length:
                 lag += cell.chunk.length - cell.chunk.positions
         if start + len(tokens) > self._limits.n_ctx:
-            raise ContextOverflowError(f"{start + len(tokens)} tokens do not fit in the context of {self._limits.n_ctx}")
+            raise ContextOverflowError(
+                f"{start + len(tokens)} tokens do not fit in the context of {self._limits.n_ctx}"
+            )
         return Span(sequence, Index(start), tuple(tokens), rows, tuple(outputs), lag, source)
 
 

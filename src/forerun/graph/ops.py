@@ -19,7 +19,17 @@ class Function(NamedTuple):
     """A function of one value. The last four take a parameter."""
 
     name: Literal[
-        "identity", "silu", "gelu", "exact_gelu", "relu", "sigmoid", "softplus", "clamped_silu", "soft_cap", "clamp", "scale"
+        "identity",
+        "silu",
+        "gelu",
+        "exact_gelu",
+        "relu",
+        "sigmoid",
+        "softplus",
+        "clamped_silu",
+        "soft_cap",
+        "clamp",
+        "scale",
     ]
     parameter: float = 0.0
 

@@ -5,6 +5,7 @@ from pathlib import Path
 
 from forerun.errors import ModelError
 from forerun.hub.names import local_path, parse_name
+from forerun.hub.ready import choose_projector
 
 
 def resolve(name: str | os.PathLike[str]) -> Path:
@@ -23,3 +24,11 @@ def resolve(name: str | os.PathLike[str]) -> Path:
     from forerun.hub import sources
 
     return sources.from_folder(source, quant) if isinstance(source, Path) else sources.from_repository(source, quant)
+
+
+def projector_of(name: str | os.PathLike[str], model: Path) -> Path | None:
+    """The projector that came with a model, if that was named as a folder or a repository."""
+    if local_path(name).is_file():
+        return None
+    chosen = choose_projector(path.name for path in model.parent.iterdir())
+    return model.with_name(chosen) if chosen else None

@@ -15,6 +15,7 @@ from platformdirs import user_cache_path
 from forerun.errors import ModelError
 from forerun.formats.atomic import replacing
 from forerun.hub.names import local_path, split_quant
+from forerun.hub.ready import is_projector
 
 log = logging.getLogger(__name__)
 
@@ -31,7 +32,7 @@ def cache_folder() -> Path:
 class CachedModel:
     name: str  # as `resolve` and `remove` take it
     path: Path
-    size: int  # in bytes, over all shards
+    size: int  # in bytes, over all shards and the projector
 
 
 class Shelf:
@@ -54,7 +55,8 @@ class Shelf:
         return sorted({path.parent.name for path in _gguf_files(self.folder, "*/*")})
 
     def files(self, quant: str) -> list[Path]:
-        return _gguf_files(self.folder / quant, "*")
+        """The model's, and then its projector."""
+        return sorted(_gguf_files(self.folder / quant, "*"), key=lambda path: is_projector(path.name))
 
     def find(self, quant: str | None) -> Path | None:
         """The model's file, or its first shard, if it is cached."""

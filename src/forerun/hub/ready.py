@@ -59,9 +59,24 @@ class ReadyModels:
         return [name for name in self._models if pattern.search(name.upper())]
 
 
+def is_projector(name: str) -> bool:
+    return "mmproj" in name.lower() and name.lower().endswith(".gguf")
+
+
+def choose_projector(files: Iterable[str]) -> str | None:
+    """Q8_0 is the fastest, and then the smallest."""
+    order = "Q8_0", "F16", "BF16", "F32"
+    ranked = [
+        (order.index(_label(name)) if _label(name) in order else len(order), name)
+        for name in files
+        if is_projector(name)
+    ]
+    return min(ranked)[1] if ranked else None
+
+
 def _is_companion(name: str) -> bool:
     """Whether this is a vision projector or an importance matrix. A model made with one names its quantisation too."""
-    return "mmproj" in name.lower() or ("imatrix" in name.lower() and _label(name) == "GGUF")
+    return is_projector(name) or ("imatrix" in name.lower() and _label(name) == "GGUF")
 
 
 def _words(name: str) -> set[str]:

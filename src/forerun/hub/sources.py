@@ -1,6 +1,7 @@
 """Turning a repository or a local folder into a cached GGUF file."""
 
 import hashlib
+import logging
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -9,10 +10,12 @@ from typing import TYPE_CHECKING
 
 from forerun.errors import ModelError
 from forerun.hub.cache import Shelf
-from forerun.hub.ready import ReadyModels
+from forerun.hub.ready import ReadyModels, choose_projector
 
 if TYPE_CHECKING:
     from forerun.hub.remote import Repository
+
+log = logging.getLogger(__name__)
 
 _DEFAULT_OUTTYPE = "Q8_0"
 
@@ -36,9 +39,10 @@ def from_repository(name: str, quant: str | None) -> Path:
         if convertible and not (ready.offers(quant) if quant else ready.preferred()):
             chosen = quant or _DEFAULT_OUTTYPE
             folder = scratch / name.partition("/")[2]
-            path = shelf.find(chosen) or shelf.store(chosen, [_download_and_convert(repository, folder, chosen)])
+            path = shelf.find(chosen) or shelf.store(chosen, _download_and_convert(repository, folder, chosen))
         elif ready:
             chosen, files = ready.choose(quant)
+            files = [*files, *filter(None, [choose_projector(repository.files)])]
             path = shelf.find(chosen) or shelf.store(chosen, repository.download(files, scratch / "download"))
         else:
             raise ModelError("the repository has neither GGUF files nor safetensors or .bin weights with a config.json")
@@ -56,12 +60,9 @@ def from_folder(folder: Path, quant: str | None) -> Path:
         shelf = Shelf(folder)
         cached = shelf.folder / outtype / f"{_fingerprint(folder)}.gguf"
         if not cached.exists():
-            from forerun.convert import convert
-
             with shelf.locked() as scratch:
                 if not cached.exists():  # another process may have made it while this one waited
-                    convert(folder, scratch / cached.name, outtype)
-                    shelf.store(outtype, [scratch / cached.name])
+                    shelf.store(outtype, _convert(folder, scratch / cached.name, outtype))
         return cached
 
 
@@ -83,26 +84,45 @@ def downloaded(name: str, *, weights: bool) -> Iterator[Path]:
         yield folder
 
 
-def _download_and_convert(repository: "Repository", folder: Path, outtype: str) -> Path:
-    from forerun.convert import convert
+def _download_and_convert(repository: "Repository", folder: Path, outtype: str) -> list[Path]:
     from forerun.convert.writing import parse_outtype
 
     parse_outtype(outtype)
     _download_checkpoint(repository, folder, weights=True)
-    outfile = folder / f"{folder.name}-{outtype}.gguf"
+    return _convert(folder, folder / f"{folder.name}-{outtype}.gguf", outtype)
+
+
+def _convert(folder: Path, outfile: Path, outtype: str) -> list[Path]:
+    """The model, and its projector if it has one. That loses too much in fewer than 8 bits."""
+    from forerun.convert import convert
+    from forerun.convert.folder import read_json
+    from forerun.convert.projector import read_projector, tower_of
+    from forerun.convert.writing import parse_outtype, write_model
+
     convert(folder, outfile, outtype)
-    return outfile
+    if not tower_of(read_json(folder / "config.json")):
+        return [outfile]
+    try:
+        found = read_projector(folder, folder.name)
+    except ModelError as error:
+        log.warning("the model will take only text: %s", error)
+        return [outfile]
+    recipe = parse_outtype(outtype if outtype in ("F32", "F16", "BF16") else _DEFAULT_OUTTYPE)
+    return [outfile, *write_model(found.writer, outfile.with_name(f"mmproj-{recipe.name}.gguf"), found.tensors, recipe)]
 
 
 def _download_checkpoint(repository: "Repository", folder: Path, *, weights: bool) -> None:
     from forerun.convert import check_config
-    from forerun.convert.folder import INDEX_SUFFIX, TOKENIZER_FILES, WEIGHT_FILES, shard_names
+    from forerun.convert.folder import INDEX_SUFFIX, PROCESSOR_FILES, TOKENIZER_FILES, WEIGHT_FILES, shard_names
     from forerun.convert.pickles import import_torch
+    from forerun.convert.pooling import MODULES, pooling_file
 
     repository.download(["config.json"], folder)
     check_config(folder)
     repository.download([name for name in TOKENIZER_FILES if name in repository.files], folder)
     if weights:
+        repository.download([name for name in (*PROCESSOR_FILES, MODULES) if name in repository.files], folder)
+        repository.download(filter(None, [pooling_file(folder)]), folder)
         first = next((name for name in WEIGHT_FILES if name in repository.files), WEIGHT_FILES[0])
         if ".bin" in first:
             import_torch()
@@ -115,7 +135,7 @@ def _fingerprint(folder: Path) -> str:
     """Changes when a file that conversion may read does. Hashing the contents would take seconds at every start."""
     endings = (".json", ".safetensors", ".bin", ".model", ".jinja", "merges.txt", "vocab.txt")
     digest = hashlib.sha256()
-    for path in sorted(folder.iterdir()):
+    for path in sorted([*folder.iterdir(), *folder.glob("*Pooling/*")]):
         if path.name.endswith(endings) and path.is_file():
             status = path.stat()
             digest.update(ascii((path.name, status.st_size, status.st_mtime_ns)).encode())

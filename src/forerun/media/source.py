@@ -20,5 +20,7 @@ class SourceEncoder:
     def opening(self, prompt: list[int]) -> list[int]:
         """What the decoder starts from."""
         key = content_id(np.array(prompt, "<i4").tobytes())
-        chunk = Chunk(key, len(prompt), Kind.SOURCE, 0, lambda _: self._thread.submit(self._encoder.run, prompt), prompt)
+        chunk = Chunk(
+            key, len(prompt), Kind.SOURCE, 0, lambda _: self._thread.submit(self._encoder.run, prompt), prompt
+        )
         return [*chunk.cells(), self._start_token]

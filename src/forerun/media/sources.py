@@ -28,6 +28,8 @@ class Sources:
     urls: bool = False
 
     def read(self, source: object) -> Picture:
+        if isinstance(source, Picture):
+            return source
         if isinstance(source, bytes | bytearray | memoryview | Image.Image):
             return Picture(source if isinstance(source, Image.Image) else bytes(source))
         if not isinstance(source, str | os.PathLike):

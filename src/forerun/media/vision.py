@@ -1,6 +1,9 @@
 """Turns pictures into chunks of a prompt, and encodes those when the engine comes to them."""
 
 import logging
+import math
+import re
+import sys
 import threading
 from collections.abc import Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -10,15 +13,19 @@ import numpy as np
 from PIL import Image
 
 from forerun.backends.encoder import Encoder
-from forerun.errors import ModelError
+from forerun.errors import ContextOverflowError, InputError, ModelError, naming
 from forerun.formats.gguf import GGUFFile
 from forerun.graph.backend import BackendOptions
-from forerun.graph.chunks import Chunk, content_id
+from forerun.graph.chunks import Chunk, Kind, content_id
 from forerun.graph.ops import Floats
+from forerun.graph.program import Program
 from forerun.media.images import Picture
+from forerun.media.options import MediaOptions
 from forerun.media.sources import Sources
 from forerun.models import vision
 from forerun.models.vision.tower import TokenLimits, View, size_of
+from forerun.text import Tokenizer
+from forerun.text.attachments import Attachment
 
 _log = logging.getLogger(__name__)
 _KEPT_BYTES = 256 << 20  # of encoded views
@@ -28,9 +35,13 @@ _MOST_CHECKED = 1024  # pictures that are remembered as sound
 class Vision:
     """Its weights are loaded for the first picture. Any thread may use it."""
 
-    def __init__(self, file: GGUFFile, options: BackendOptions, limits: TokenLimits, sources: Sources) -> None:
-        self._options, self._sources = options, sources
-        self.tower = vision.load(file, limits)
+    def __init__(self, file: GGUFFile, options: BackendOptions, media: MediaOptions) -> None:
+        self._options, self.sources = options, Sources(media.files, media.urls)
+        limits = TokenLimits(media.least_tokens, media.most_tokens)
+        if limits.least and limits.most and limits.least > limits.most:
+            raise InputError(f"an image cannot have at least {limits.least} tokens and at most {limits.most}")
+        self.n_ctx = sys.maxsize  # of the text model, once that is known
+        self._path, self.tower = file.path, vision.load(file, limits)
         self.placeholder = self.tower.placeholder
         self._programs = self.tower.programs()
         self.width = self._programs[1].output_width()
@@ -45,15 +56,46 @@ class Vision:
         self._checked: dict[bytes, None] = {}
         self._stages: dict[tuple[bytes, View], Image.Image] = {}  # on the way to the last view, for the next tile
 
-    def expand(self, source: object) -> list[str | Sequence[int]]:
-        """The text and the cells that stand for a picture."""
-        picture = self._sources.read(source)
-        if picture.digest not in self._checked:
-            picture.pixels()  # damage shows now, and not in the middle of a reply
-            with self._lock:
-                self._checked = dict.fromkeys([*self._checked, picture.digest][-_MOST_CHECKED:])
-        layout = self.tower.layout(*picture.size)
-        return [part if isinstance(part, str) else self._chunk(picture, part).cells() for part in layout]
+    @property
+    def rows_at_once(self) -> int:
+        """How many of an image's cells the text model must be able to evaluate in one step."""
+        return self.tower.most_patches // self.tower.merge**2 if self.tower.kind == Kind.MUTUAL else 1
+
+    def check_fit(self, program: Program, tokenizer: Tokenizer) -> None:
+        """Refuses to be another model's projector, as far as that shows."""
+        rotations = [cells.rotation for cells in program.cells if cells.rotation]
+        markup = [part for part in self.tower.layout(1, 1) if isinstance(part, str)]
+        if self.width != program.embedding_width or program.encodes or program.source:
+            cause = f"its rows are {self.width} wide, and the model takes {program.embedding_width}"
+        elif self.tower.has_grid != any(rotation.parts for rotation in rotations):
+            cause = "only one of the two places an image's tokens by row and column"
+        elif missing := [tag for text in markup for tag in re.findall("<.*?>", text) if tag not in tokenizer.ids]:
+            cause = f"the vocabulary lacks {missing[0]}"
+        else:
+            return
+        raise ModelError(f"{self._path} is the projector of another model: {cause}")
+
+    def expand(self, images: Sequence[Attachment]) -> list[list[str | Sequence[int]]]:
+        """For each, the markup and the cells that stand for it. Damage shows now, and not in the middle of a reply."""
+        pictures, layouts, cells = list[Picture](), list[list[str | View]](), 0
+        for field, source in images:
+            with naming(field):
+                pictures.append(self.sources.read(source))
+            layouts.append(self.tower.layout(*pictures[-1].size))
+            cells += sum(math.prod(self._grid(part)) for part in layouts[-1] if not isinstance(part, str))
+            if cells >= self.n_ctx:
+                sizes = f"the images up to {field} have {cells} tokens, and the maximum context length is {self.n_ctx}"
+                raise ContextOverflowError(f"the prompt is too long: {sizes}")
+        for (field, _), picture in zip(images, pictures, strict=True):
+            if picture.digest not in self._checked:
+                with naming(field):
+                    picture.pixels()
+                with self._lock:
+                    self._checked = dict.fromkeys([*self._checked, picture.digest][-_MOST_CHECKED:])
+        return [
+            [part if isinstance(part, str) else self._chunk(picture, part).cells() for part in layout]
+            for picture, layout in zip(pictures, layouts, strict=True)
+        ]
 
     def encode(self, picture: Picture, view: View) -> Floats:
         """The rows that the text model takes. One thread calls it at a time."""

@@ -10,7 +10,9 @@ _ROPE = {
 
 
 class Gemma4Checkpoint(Gemma3Checkpoint):
-    classes = tuple(f"Gemma4{kind}For{use}" for kind in ("", "Unified") for use in ("CausalLM", "ConditionalGeneration"))
+    classes = tuple(
+        f"Gemma4{kind}For{use}" for kind in ("", "Unified") for use in ("CausalLM", "ConditionalGeneration")
+    )
     names = {
         **Gemma3Checkpoint.names,
         "embed_tokens_per_layer": "per_layer_token_embd",

@@ -6,7 +6,9 @@ from forerun.errors import ModelError
 from forerun.models.checkpoint import Checkpoint
 from forerun.models.settings import Metadata
 
-_NAME = re.compile(r"(?:(?P<half>enc|dec)oder\.)?(?:block\.(?P<layer>\d+)\.layer\.(?P<part>\d)\.)?(?P<module>.*)\.weight")
+_NAME = re.compile(
+    r"(?:(?P<half>enc|dec)oder\.)?(?:block\.(?P<layer>\d+)\.layer\.(?P<part>\d)\.)?(?P<module>.*)\.weight"
+)
 
 
 class T5Checkpoint(Checkpoint):

@@ -18,6 +18,7 @@ from forerun.replies.turns import arranged
 from forerun.sampling import SamplingOptions
 from forerun.sampling.grammar import compile_grammar, grammar_rule, schema_rule
 from forerun.text import ChatTemplate
+from forerun.text.attachments import MARKER, MEDIA_MARKER, detach
 
 
 class Exchange:
@@ -32,7 +33,8 @@ class Exchange:
         if chat.grammar and self._tools:
             raise InputError("grammar cannot be given together with tools, unless tool_choice is none")
 
-        messages = mended(chat.messages, finished=chat.add_generation_prompt)
+        marked, images = detach(chat.messages)
+        messages = mended(marked, finished=chat.add_generation_prompt)
         begun = messages.pop() if self._continues(messages) else {"content": ""}
         try:
             inputs, self._text = self._render(messages, outlined=False)
@@ -43,7 +45,7 @@ class Exchange:
         ending, start = self._ending(begun["content"], begun.get("reasoning_content", ""))
         self._text += "".join(markup + text for markup, text in ending)
         self._after_marker = start == "reasoning" and not any(text for _, text in ending)
-        self.prompt = template.encode_continued(*inputs, ending, chat.add_generation_prompt)
+        self.prompt = template.encode_continued(*inputs, ending, chat.add_generation_prompt, images)
 
         self._plan, tokenizer = self._make_plan(start), template.tokenizer
         markers = [*self._habits.form.markers, *(self._habits.thinking or ())[:2]]
@@ -54,7 +56,7 @@ class Exchange:
 
     def text(self) -> str:
         """The prompt, for people to read."""
-        return self._text
+        return MARKER.sub(MEDIA_MARKER, self._text)
 
     def parser(self) -> Parser:
         return Parser(self._habits.form, self._plan, self._after_marker)

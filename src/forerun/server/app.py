@@ -13,24 +13,24 @@ from starlette.exceptions import HTTPException
 from forerun.errors import ForerunError
 from forerun.server.errors import ApiError
 from forerun.server.guard import Guard
-from forerun.server.routes import anthropic, chat, completions, model, native, responses, slots
+from forerun.server.routes import anthropic, chat, completions, embeddings, model, native, responses, slots
 from forerun.server.settings import Settings
 
 _PAGE = Path(__file__).with_name("page")
 # Whatever a model writes, the page runs and fetches nothing but its own files.
 _PAGE_HEADERS = {
-    "Content-Security-Policy": "default-src 'self'; base-uri 'none'; form-action 'none'; frame-ancestors 'none'",
+    "Content-Security-Policy": "default-src 'self'; img-src 'self' data:; base-uri 'none'; form-action 'none'; frame-ancestors 'none'",
     "Referrer-Policy": "no-referrer",
     "X-Content-Type-Options": "nosniff",
 }
-_NOT_SERVED = "/embedding", "/embeddings", "/rerank", "/reranking", "/audio/transcriptions"
+_NOT_SERVED = "/audio/transcriptions", "/audio/translations", "/audio/speech"
 
 
 def create_app(settings: Settings) -> FastAPI:
     """It answers 503 until `app.state.service` is set."""
     app = FastAPI(title="forerun", version=version("forerun"), docs_url=None, redoc_url=None, redirect_slashes=False)
     app.state.service = None
-    for module in chat, completions, responses, anthropic, native, model, slots:
+    for module in chat, completions, responses, anthropic, native, embeddings, model, slots:
         app.include_router(module.router)
     for path in _NOT_SERVED:
         for prefix in "", "/v1":
@@ -52,7 +52,7 @@ async def _page() -> Response:
 
 
 async def _not_served() -> Response:
-    raise ApiError(501, "this server only generates text")
+    raise ApiError(501, "audio is not supported")
 
 
 async def _refuse(request: Request, error: Exception) -> Response:

@@ -8,6 +8,7 @@ from pydantic import Field
 from forerun.replies import Tool
 from forerun.server.errors import ApiError
 from forerun.server.fields import Body, Generation
+from forerun.text.attachments import NOT_YET
 
 _RESERVED = "messages", "tools", "add_generation_prompt", "self"
 
@@ -60,5 +61,6 @@ def chosen_tool(tools: Sequence[Tool], name: str | None) -> Tool:
 
 
 def unsupported(field: str, kind: object) -> ApiError:
-    """For a part of a message that is not text."""
-    return ApiError(400, f"{field}.type is {kind!r:.40}, but this server takes only text there", field)
+    """For a part of a message."""
+    status = 501 if kind in NOT_YET else 400
+    return ApiError(status, f"{field}.type is {kind!r:.40}, which this server does not take there", field)

@@ -7,7 +7,7 @@ from fastapi.exceptions import RequestValidationError
 from fastapi.responses import JSONResponse
 from starlette.exceptions import HTTPException
 
-from forerun.errors import CacheFullError, ForerunError
+from forerun.errors import CacheFullError, ContextOverflowError, ForerunError, UnsupportedInputError
 
 log = logging.getLogger(__name__)
 
@@ -44,10 +44,18 @@ class ApiError(Exception):
                 return result
             case CacheFullError() | MemoryError():
                 return cls(503, str(error) or "out of memory")
+            case UnsupportedInputError():
+                return cls(501, str(error))
+            case ContextOverflowError():
+                return cls(400, str(error), type="exceed_context_size_error")
             case ForerunError():
                 return cls(400, str(error))
         log.error("a request failed", exc_info=error)
         return cls(500, f"internal error: {type(error).__name__}")
+
+    def about(self, param: str) -> "ApiError":
+        self.param = param
+        return self
 
     def body(self, path: str = "") -> dict[str, Any]:
         ours, anthropics = _TYPES.get(self.status, ("invalid_request_error", "invalid_request_error"))

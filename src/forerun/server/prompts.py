@@ -8,6 +8,7 @@ from forerun.server.errors import ApiError
 from forerun.server.fields import Body, Mixed
 from forerun.server.service import Service
 from forerun.server.settings import MOST_CHOICES
+from forerun.text.attachments import Attachment
 
 
 class PromptObject(Body):
@@ -27,7 +28,7 @@ def reader(service: Service, given: Prompts) -> Callable[[], list[list[int]]]:
     def encode(prompt: object) -> list[int]:
         if isinstance(prompt, PromptObject):
             if prompt.multimodal_data:
-                raise ApiError(400, "prompt.multimodal_data: this server takes only text", "prompt")
+                return _with_images(service, prompt)
             prompt = prompt.prompt_string
         if isinstance(prompt, str) or (
             isinstance(prompt, list) and all(isinstance(part, int | str) for part in prompt)
@@ -36,3 +37,9 @@ def reader(service: Service, given: Prompts) -> Callable[[], list[list[int]]]:
         raise ApiError(400, "prompt has token ids beside whole prompts", "prompt")
 
     return lambda: [encode(prompt) for prompt in several]
+
+
+def _with_images(service: Service, prompt: PromptObject) -> list[int]:
+    urls = (data if data.startswith("data:") else f"data:;base64,{data}" for data in prompt.multimodal_data)
+    images = [Attachment(f"multimodal_data[{index}]", url) for index, url in enumerate(urls)]
+    return service.runtime.encode_with_images(prompt.prompt_string, images)

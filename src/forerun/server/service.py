@@ -24,13 +24,18 @@ from forerun.server.run import Run
 from forerun.server.settings import MOST_CHOICES, Settings
 from forerun.server.worker import Job, Worker
 
+_READERS = 4
+
 
 class Service:
     def __init__(self, runtime: Runtime, settings: Settings, name: str) -> None:
         self.runtime, self.settings, self.name = runtime, settings, settings.alias or name
         self.created = int(time.time())
         self.scales = tuple(scale for _, scale in settings.lora)  # for requests that bring none
-        runtime.request([0], settings.sampling, settings.generation)  # a default that cannot work shows now
+        if not runtime.program.encodes:
+            runtime.request([0], settings.sampling, settings.generation)  # a default that cannot work shows now
+        self.readers = asyncio.Semaphore(_READERS)  # requests for embeddings that take turns with the engine
+        self.reading = 0  # and all that run or wait
         self.worker = Worker(runtime.engine, settings.slots, settings.queue)
         self.worker.metrics.watch(
             "kv_pages_held", "KV pages that sequences hold.", lambda: runtime.engine.runner.cache.held
@@ -126,7 +131,7 @@ class Client:
         try:
             prompts, n_ctx = read(), self.runtime.n_ctx
         except InputError as error:
-            raise ApiError(400, f"{field}: {error}", field) from None
+            raise ApiError.of(type(error)(f"{field}: {error}")).about(field) from None
         if not prompts or not all(prompts):
             raise ApiError(400, f"{field} is empty, and this model has no token to begin a text with", field)
         if len(prompts) * choices > MOST_CHOICES:

@@ -9,6 +9,8 @@ from forerun.engine.generation import GenerationOptions
 from forerun.sampling import SamplingOptions
 
 MOST_CHOICES = 128  # of one request: its prompts times its n
+MOST_INPUTS = 8192  # to embed or rank in one request
+MOST_VALUES = 1 << 24  # in the embeddings of one reply
 
 
 @dataclass(frozen=True)
@@ -29,6 +31,8 @@ class Settings:
     prefill: bool = True
     reasoning_apart: bool = True
     # The defaults of a request.
+    pooling: str | None = None
+    norm: int = 2
     sampling: SamplingOptions = field(default_factory=SamplingOptions)
     generation: GenerationOptions = field(default_factory=GenerationOptions)
     variables: Mapping[str, Any] = field(default_factory=dict)  # of the chat template

@@ -3,31 +3,32 @@
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from functools import cached_property
-from itertools import groupby
 from re import Pattern
 from typing import Any, Self
 
 from forerun.errors import ForerunError
 from forerun.formats.gguf import GGUFFile
+from forerun.text.attachments import MARKER, Attachment, Sight, detach, marker, split
 from forerun.text.families import CHATML
 from forerun.text.masking import Mask, any_opener, spelled_opener
 from forerun.text.messages import normalize
+from forerun.text.splicing import splice
 from forerun.text.tokenizer import Tokenizer
 
 
 class ChatTemplate:
     """A Jinja chat template. Further `variables`, such as `tools`, reach it under their names."""
 
-    def __init__(self, tokenizer: Tokenizer, source: str) -> None:
-        self.tokenizer, self.source = tokenizer, source
+    def __init__(self, tokenizer: Tokenizer, source: str, sight: Sight | None = None) -> None:
+        self.tokenizer, self.source, self.sight = tokenizer, source, sight
         self.is_default = False
         self._controls = {tokenizer.tokens[token] for token in tokenizer.control} - {""}
 
     @classmethod
-    def of(cls, file: GGUFFile, tokenizer: Tokenizer, override: str | None = None) -> Self:
+    def of(cls, file: GGUFFile, tokenizer: Tokenizer, override: str | None = None, sight: Sight | None = None) -> Self:
         """The override, or the model's template, or ChatML marked `is_default`."""
         source = override or file.get("tokenizer.chat_template", str, "")
-        template = cls(tokenizer, CHATML if source in ("", "chatml") else source)
+        template = cls(tokenizer, CHATML if source in ("", "chatml") else source, sight)
         template.is_default = not source
         return template
 
@@ -35,13 +36,15 @@ class ChatTemplate:
         self, messages: Sequence[Mapping[str, Any]], *, add_generation_prompt: bool = True, **variables: Any
     ) -> str:
         """The prompt as text, for people to read. Tokenizing it would let messages spell control tokens."""
-        return self._render({**variables, "messages": normalize(messages)}, add_generation_prompt)
+        inputs = {**variables, "messages": normalize(detach(messages)[0])}
+        return MARKER.sub(self._placeholder, self._render(inputs, add_generation_prompt))
 
     def encode(
         self, messages: Sequence[Mapping[str, Any]], *, add_generation_prompt: bool = True, **variables: Any
     ) -> list[int]:
         """The prompt's ids. A control token's spelling in a message or a variable is ordinary text."""
-        return self.encode_continued(messages, variables, (), add_generation_prompt)
+        marked, images = detach(messages)
+        return self.encode_continued(marked, variables, (), add_generation_prompt, images)
 
     def encode_continued(
         self,
@@ -49,17 +52,18 @@ class ChatTemplate:
         variables: Mapping[str, Any],
         ending: Sequence[tuple[str, str]],
         add_generation_prompt: bool = True,
+        images: Sequence[Attachment] = (),
     ) -> list[int]:
-        """Likewise, with an ending of pairs: markup that may spell control tokens, and then text that may not."""
+        """Likewise, once the images are detached.
+
+        The ending is of pairs: markup that may spell control tokens, and then text that may not.
+        """
         masked, mask = self._render_masked({**variables, "messages": normalize(messages)}, add_generation_prompt)
         tokenizer = self.tokenizer
         parts = [part if isinstance(part, int) else mask.restore(part) for part in tokenizer.split_control(masked)]
         for markup, text in ending:
             parts += [*tokenizer.split_control(markup), text]
-        tokens: list[int] = []
-        for is_text, run in groupby(parts, key=lambda part: isinstance(part, str)):
-            alike = list(run)
-            tokens += tokenizer.encode("".join(map(str, alike)), parse_special=False) if is_text else map(int, alike)
+        tokens = splice(tokenizer, parts, images, self.sight)
         if tokenizer.add_bos and tokenizer.bos is not None:
             tokens.insert(0, tokenizer.bos)
         while tokens[:2] == [tokenizer.bos] * 2:
@@ -91,7 +95,49 @@ class ChatTemplate:
                 return masked, mask
         return self._render(mask.hide(inputs, self._spelled_opener), add_generation_prompt), mask
 
+    @property
+    def _placeholder(self) -> str:
+        return self.sight.placeholder if self.sight else "<image>"
+
+    @cached_property
+    def _needs_parts(self) -> bool:
+        """Whether it would leave out a content that is a string."""
+        return not self._shows(marker(0), marker(0)) and self._shows([{"type": "text", "text": marker(0)}], marker(0))
+
+    @cached_property
+    def _writes_images(self) -> bool:
+        return self._shows([{"type": "image"}], self._placeholder)
+
+    def _shows(self, content: object, expected: str) -> bool:
+        with suppress(ForerunError):
+            return expected in self._fill({"messages": [{"role": "user", "content": content}]}, True)
+        return False
+
     def _render(self, inputs: Mapping[str, Any], add_generation_prompt: bool) -> str:
+        """A template that knows images may move them, or put text around them. Any other takes markers as text."""
+
+        def fill(content: Callable[[str], object]) -> str:
+            messages = [message | {"content": content(message["content"])} for message in inputs["messages"]]
+            return self._fill({**inputs, "messages": messages}, add_generation_prompt)
+
+        def plain(text: str) -> object:
+            return [{"type": "text", "text": text}] if self._needs_parts else text
+
+        def typed(text: str) -> object:
+            parts = [
+                {"type": "text", "text": one} if isinstance(one, str) else {"type": "image"} for one in split(text)
+            ]
+            return parts if MARKER.search(text) else plain(text)
+
+        markers = [found[0] for message in inputs["messages"] for found in MARKER.finditer(message["content"])]
+        if markers and self._writes_images:
+            with suppress(ForerunError):
+                first, *rest = fill(typed).split(self._placeholder)
+                if len(rest) == len(markers):
+                    return first + "".join(map(str.__add__, markers, rest))
+        return fill(plain)
+
+    def _fill(self, inputs: Mapping[str, Any], add_generation_prompt: bool) -> str:
         tokenizer = self.tokenizer
         named = {"bos": tokenizer.bos, "eos": tokenizer.eos, "unk": tokenizer.unk, "pad": tokenizer.pad}
         given = {f"{kind}_token": "" if token is None else tokenizer.tokens[token] for kind, token in named.items()}

@@ -5,6 +5,7 @@ from contextlib import suppress
 from typing import NamedTuple
 
 from forerun.errors import ForerunError
+from forerun.text.attachments import Attachment, with_markers
 from forerun.text.chat import ChatTemplate
 from forerun.text.tokens import common_length
 
@@ -20,6 +21,7 @@ class Conversation:
     def __init__(self, template: ChatTemplate, system: str | None, **variables: object) -> None:
         self._template, self._variables = template, variables
         self._messages = [{"role": "system", "content": system}] if system else []
+        self._images: list[Attachment] = []
         self._text = ""  # as the model has seen it
 
     @property
@@ -32,8 +34,10 @@ class Conversation:
             return self._encode(self._messages, False) if self._messages else []
         return []
 
-    def say(self, message: str) -> Turn:
-        messages = [*self._messages, {"role": "user", "content": message}]
+    def say(self, message: str, images: Sequence[Attachment] = ()) -> Turn:
+        content = with_markers(message, len(images), len(self._images))
+        self._images += images
+        messages = [*self._messages, {"role": "user", "content": content}]
         whole, text = self._encode(messages, True), self._template.render(messages, **self._variables)  # type: ignore[arg-type]
         earlier = self._encode(self._messages, False) if self._text else self.opening()
         ends = self._template.tokenizer.end_of_generation
@@ -52,4 +56,4 @@ class Conversation:
         self._text += reply
 
     def _encode(self, messages: Sequence[dict[str, str]], add_generation_prompt: bool) -> list[int]:
-        return self._template.encode(messages, add_generation_prompt=add_generation_prompt, **self._variables)
+        return self._template.encode_continued(messages, self._variables, (), add_generation_prompt, self._images)

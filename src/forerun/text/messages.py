@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from forerun.errors import InputError
+from forerun.text.attachments import joined
 from forerun.text.vocabulary import SURROGATE
 
 _CHANNEL = re.compile(r"<\|channel\|>(\w+)[^<]*(?:<\|constrain\|>[^<]*)?<\|message\|>(.*?)(?:<\|end\|>|\Z)", re.DOTALL)
@@ -30,7 +31,7 @@ def _message(message: object, name: str) -> dict[str, Any]:
     if content is None and not calls:
         raise InputError(f"{name}.content is missing")
     if isinstance(content, list | tuple):
-        content = "\n".join(_text(part, f"{name}.content[{index}]") for index, part in enumerate(content))
+        content = joined([_text(part, f"{name}.content[{index}]") for index, part in enumerate(content)])
     if not isinstance(content, str | None):
         raise InputError(f"{name}.content must be a string or a list of parts, not {type(content).__name__}")
     if content and (surrogate := SURROGATE.search(content)):
@@ -49,5 +50,5 @@ def _text(part: object, name: str) -> str:
         case {"type": "text"}:
             raise InputError(f"{name}.text must be a string")
         case {"type": kind}:
-            raise InputError(f"{name}.type is {kind!r:.40}; only 'text' is supported")
+            raise InputError(f"{name}.type is {kind!r:.40}; only text and images are supported")
     raise InputError(f"{name} must be an object with a type and a text")

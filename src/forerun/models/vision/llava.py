@@ -68,7 +68,11 @@ class Llava(Tower):
 
     def forward(self) -> Op:
         layers = self.parameters.numbers("vision.feature_layer") or [self.layers]
-        if len(layers) > 1 or self.parameters.numbers("vision.image_grid_pinpoints") or "mm.3.weight" in self.parameters:
+        if (
+            len(layers) > 1
+            or self.parameters.numbers("vision.image_grid_pinpoints")
+            or "mm.3.weight" in self.parameters
+        ):
             raise self.parameters.error("of LLaVA's projectors, only that of version 1.5 is supported")
         x = self.norm("v.pre_ln", self.embed())
         for index in range(int(layers[0])):

@@ -15,7 +15,10 @@ class Qwen25VlCheckpoint(Qwen2VlCheckpoint):
     activations = ("silu",)
 
     def own_metadata(self) -> Metadata:
-        layers, full = self.settings.count("num_hidden_layers"), self.settings.get("fullatt_block_indexes", [7, 15, 23, 31])
+        layers, full = (
+            self.settings.count("num_hidden_layers"),
+            self.settings.get("fullatt_block_indexes", [7, 15, 23, 31]),
+        )
         period = next((step for step in range(1, min(layers, 1024) + 1) if full == [*range(step - 1, layers, step)]), 0)
         if not period:
             raise ModelError("config.json: fullatt_block_indexes must be evenly spaced")

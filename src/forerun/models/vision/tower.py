@@ -155,5 +155,8 @@ class Tower:
         return ops.MatMul(x, weight, self.parameters.optional(f"{name}.bias", weight.shape[0]))
 
     def norm(self, name: str, x: Op) -> Op:
-        weight, bias = self.parameters.vector(f"{name}.weight", x.width), self.parameters.optional(f"{name}.bias", x.width)
+        weight, bias = (
+            self.parameters.vector(f"{name}.weight", x.width),
+            self.parameters.optional(f"{name}.bias", x.width),
+        )
         return ops.Norm(x, weight, self.epsilon, self.layer_norm, bias)

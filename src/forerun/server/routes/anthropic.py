@@ -29,6 +29,7 @@ _DELTAS = {
 class TextBlock(Body):
     type: str = "text"
     text: str = ""
+    source: Any = None  # of an image
 
 
 class Block(TextBlock):
@@ -78,7 +79,7 @@ class MessagesRequest(ChatFields):
     output_format: Format = Format()
 
     def chat(self) -> Chat:
-        messages = [{"role": "system", "content": _text(self.system, "system")}] if self.system else []
+        messages = [{"role": "system", "content": _parts(self.system, "system")}] if self.system else []
         for index, message in enumerate(self.messages):
             messages += _messages(message, f"messages[{index}].content")
         tools = [Tool(tool.name, tool.description, tool.input_schema) for tool in self.tools if tool.type == "custom"]
@@ -142,32 +143,31 @@ def _messages(message: Message, field: str) -> Iterator[Json]:
     texts, thoughts, calls = [], [], []
     for index, block in enumerate(message.content):
         match block.type:
-            case "text":
-                texts.append(block.text)
+            case "text" | "image":
+                texts.append(_part(block, f"{field}[{index}]"))
             case "thinking" | "redacted_thinking":
                 thoughts.append(block.thinking)
             case "tool_use":
                 function = {"name": block.name, "arguments": json.dumps(block.input, ensure_ascii=False)}
                 calls.append({"id": block.id, "type": "function", "function": function})
             case "tool_result":
-                content = _text(block.content, f"{field}[{index}].content")
+                content = _parts(block.content, f"{field}[{index}].content")
                 yield {"role": "tool", "tool_call_id": block.tool_use_id, "content": content}
             case other:
                 raise unsupported(f"{field}[{index}]", other)
     if texts or thoughts or calls or not message.content:
         optional = {"reasoning_content": "\n".join(thoughts), "tool_calls": calls}
-        yield {"role": message.role, "content": "\n".join(texts)} | {
-            key: value for key, value in optional.items() if value
-        }
+        yield {"role": message.role, "content": texts} | {key: value for key, value in optional.items() if value}
 
 
-def _text(content: str | list[TextBlock], field: str) -> str:
-    if isinstance(content, str):
-        return content
-    for index, block in enumerate(content):
-        if block.type != "text":
-            raise unsupported(f"{field}[{index}]", block.type)
-    return "\n".join(block.text for block in content)
+def _parts(content: str | list[TextBlock], field: str) -> str | list[Json]:
+    return content if isinstance(content, str) else [_part(block, f"{field}[{at}]") for at, block in enumerate(content)]
+
+
+def _part(block: TextBlock, field: str) -> Json:
+    if block.type not in ("text", "image"):
+        raise unsupported(field, block.type)
+    return {"type": block.type, "text": block.text, "source": block.source, "field": field}
 
 
 def _block(part: Part, text: str) -> Json:

@@ -7,6 +7,7 @@ from fastapi import APIRouter
 from fastapi.responses import JSONResponse, Response
 
 from forerun.engine.generation import Scoring
+from forerun.graph.chunks import text_of
 from forerun.sampling.scores import Score
 from forerun.server import prompts
 from forerun.server.chats import Format
@@ -46,7 +47,7 @@ class _Choice:
     def take(self, text: str, scores: list[Score], *, last: bool) -> Json:
         job, entries = self._job, list[tuple[int, Score | None]]()
         if self._echo:  # nothing comes before the first token, so it has no score
-            self._echo, text = False, self._tokenizer.decode(job.prompt) + text
+            self._echo, text = False, self._tokenizer.decode(text_of(job.prompt)) + text
             entries += zip(job.prompt, [None, *job.request.prompt_scores], strict=False)
         entries += ((score.token, score) for score in scores)
         reason = job.request.result().finish_reason if last else None

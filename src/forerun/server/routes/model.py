@@ -14,6 +14,7 @@ from forerun.server.fields import Body, LoraScale, Mixed
 from forerun.server.routes.native import generation_settings
 from forerun.server.run import Json
 from forerun.server.service import Caller, Service
+from forerun.text.attachments import MEDIA_MARKER
 
 router = APIRouter()
 
@@ -48,8 +49,8 @@ async def props(client: Caller) -> Response:
             "total_slots": settings.slots,
             "model_alias": client.service.name,
             "model_path": _text(str(runtime.file.path)),
-            "modalities": {"vision": False, "audio": False},
-            "media_marker": "<__media__>",
+            "modalities": {"vision": bool(runtime.vision), "audio": False},
+            "media_marker": MEDIA_MARKER,
             "endpoint_slots": settings.shows_slots,
             "endpoint_metrics": settings.metrics,
             "chat_template": _text(runtime.template.source),
@@ -127,7 +128,7 @@ def _model(service: Service) -> Json:
         "n_vocab": runtime.limits.vocab_size,
         "n_ctx": runtime.n_ctx,
         "n_ctx_train": runtime.trained_context,
-        "n_embd": runtime.limits.embedding_width,
+        "n_embd": runtime.program.output_width(hidden=True),
         "n_params": sum(math.prod(tensor.shape) for tensor in tensors),
         "size": sum(tensor.data.size for tensor in tensors),
     }

@@ -11,6 +11,7 @@ from fastapi.responses import JSONResponse, Response
 from pydantic import Field
 
 from forerun.engine.generation import GenerationOptions, Scoring
+from forerun.graph.chunks import text_of
 from forerun.sampling import SamplingOptions
 from forerun.sampling.scores import Score
 from forerun.server import prompts
@@ -129,7 +130,7 @@ def _result(
         or (stop_type == "limit" and len(request.tokens) >= client.runtime.n_ctx),
         "has_new_line": "\n" in completion.text,
         "model": client.service.name,
-        "prompt": client.runtime.tokenizer.decode(job.prompt, special=True),
+        "prompt": client.runtime.tokenizer.decode(text_of(job.prompt), special=True),
         "tokens_predicted": len(completion.tokens),
         "tokens_cached": len(request.tokens) - bool(completion.tokens),
         "generation_settings": generation_settings(run.sampling, run.options) | {"seed": request.sampler.seed},

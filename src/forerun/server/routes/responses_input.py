@@ -17,6 +17,7 @@ class ContentPart(Body):
     type: str = "input_text"
     text: str = ""
     refusal: str = ""
+    image_url: Any = None
 
 
 class Item(Body):
@@ -97,7 +98,7 @@ def _add(messages: list[Json], item: Item, field: str) -> None:
             turn = assistants()
             turn["content"] += "\n\n" * bool(turn["content"]) + _text(item.content, f"{field}.content")
         case "message":
-            messages.append({"role": item.role, "content": _text(item.content, f"{field}.content")})
+            messages.append({"role": item.role, "content": _parts(item.content, f"{field}.content")})
         case "reasoning":
             assistants()["reasoning_content"] = _text(item.content or item.summary, f"{field}.content")
         case "function_call":
@@ -107,16 +108,28 @@ def _add(messages: list[Json], item: Item, field: str) -> None:
             )
         case "function_call_output":
             messages.append(
-                {"role": "tool", "tool_call_id": item.call_id, "content": _text(item.output, f"{field}.output")}
+                {"role": "tool", "tool_call_id": item.call_id, "content": _parts(item.output, f"{field}.output")}
             )
         case other:
             raise unsupported(field, other)
 
 
+def _parts(content: str | list[ContentPart], field: str) -> str | list[Json]:
+    def part(given: ContentPart, field: str) -> Json:
+        if given.type == "input_image":
+            return {"type": "image", "image_url": given.image_url, "field": field}
+        return {"type": "text", "text": _text_of(given, field)}
+
+    return content if isinstance(content, str) else [part(one, f"{field}[{at}]") for at, one in enumerate(content)]
+
+
 def _text(content: str | list[ContentPart], field: str) -> str:
     if isinstance(content, str):
         return content
-    for index, part in enumerate(content):
-        if part.type not in _TEXTS:
-            raise unsupported(f"{field}[{index}]", part.type)
-    return "\n".join(part.text or part.refusal for part in content)
+    return "\n".join(_text_of(part, f"{field}[{index}]") for index, part in enumerate(content))
+
+
+def _text_of(part: ContentPart, field: str) -> str:
+    if part.type not in _TEXTS:
+        raise unsupported(field, part.type)
+    return part.text or part.refusal

@@ -1,0 +1,103 @@
+"""Embeddings and reranking: from texts to the engine's readings, and from their rows to vectors and scores."""
+
+from collections.abc import Iterator, Sequence
+from numbers import Integral
+from typing import Any
+
+import numpy as np
+
+from forerun.engine.embedding import Reader, Reading
+from forerun.engine.scope import EVERYONE, Scope
+from forerun.errors import ContextOverflowError, InputError, naming
+from forerun.graph.ops import Floats
+from forerun.runtime import Runtime
+
+POOLINGS = "none", "mean", "cls", "last", "rank"  # in the order of their numbers in a file
+_INT16_RANGE = 32760
+
+
+class Embedder:
+    """All inputs are checked before any is evaluated. A result does not depend on the other inputs."""
+
+    def __init__(self, runtime: Runtime, pooling: str | None = None, scope: Scope = EVERYONE) -> None:
+        self._runtime, self._scope, program = runtime, scope, runtime.program
+        if pooling is not None and str(pooling).lower() not in POOLINGS:
+            raise InputError(f"pooling must be one of {', '.join(POOLINGS)}, not {pooling!r:.40}")
+        stored = runtime.file.get(f"{runtime.file.architecture}.pooling_type", int, 0)
+        usual = "rank" if self.can_rank else "mean" if program.encodes else "last"
+        self.pooling = str(pooling).lower() if pooling else POOLINGS[stored] if 0 < stored < len(POOLINGS) else usual
+
+    @property
+    def can_rank(self) -> bool:
+        program = self._runtime.program
+        return program.encodes and program.hidden is not program.ops[-1]
+
+    def inputs(self, texts: Sequence[Any], field: str, *, truncate: bool = False) -> list[Reading]:
+        """Each of `texts` is a string or a list of ids."""
+        if self._runtime.program.source:
+            raise InputError("an encoder-decoder model gives no embeddings")
+        if self.pooling == "rank":
+            raise InputError("this model ranks documents: rerank with it, or choose another pooling")
+        readings = []
+        for index, text in enumerate(texts):
+            with naming(f"{field}[{index}]"):
+                if isinstance(text, str | list | tuple) and not text:
+                    raise InputError("it is empty")
+                tokenizer, limits = self._runtime.tokenizer, self._runtime.limits
+                tokens = tokenizer.encode(text, add_special=True) if isinstance(text, str) else limits.token_ids(text)
+                tokens = self._fitted(tokens, truncate)
+            whole = range(len(tokens))
+            wanted = {"cls": whole[:1], "last": whole[-1:]}.get(self.pooling, whole)
+            # In a decoder, what follows the first token cannot change it.
+            readings.append(Reading(tokens if self._runtime.program.encodes else tokens[: wanted.stop], wanted))
+        return readings
+
+    def pairs(self, query: str, documents: Sequence[str], *, truncate: bool = False) -> list[Reading]:
+        if not self.can_rank:
+            raise InputError("this model does not rank documents: that takes a cross-encoder of the BERT family")
+        if not isinstance(query, str) or not query:
+            raise InputError("query must be a text that is not empty")
+        readings = []
+        for index, document in enumerate(documents):
+            with naming(f"documents[{index}]"):
+                if not isinstance(document, str) or not document:
+                    raise InputError("it is empty" if document == "" else "it must be a text")
+                first, second = self._runtime.tokenizer.encode_pair(query, document)
+                tokens = self._fitted(first + second, truncate and len(first) + 2 < self._runtime.n_ctx)
+            readings.append(Reading(tokens, range(1), len(first)))
+        return readings
+
+    def vectors(self, readings: Sequence[Reading], norm: int = 2) -> Iterator[Floats | None]:
+        """A vector for each input, or a matrix without pooling. None comes between two turns, where work can stop."""
+        if not isinstance(norm, Integral) or not -1 <= norm <= 1024:
+            raise InputError(f"the norm must be a whole number from -1 to 1024, not {norm!r:.40}")
+        for rows in self._read(readings, hidden=True):
+            yield rows if rows is None else normalized(rows if self.pooling == "none" else rows.mean(axis=0), norm)
+
+    def scores(self, readings: Sequence[Reading]) -> Iterator[float | None]:
+        """The first output of the model's head."""
+        return (None if rows is None else float(rows[0, 0]) for rows in self._read(readings, hidden=False))
+
+    def _read(self, readings: Sequence[Reading], *, hidden: bool) -> Iterator[Floats | None]:
+        runtime = self._runtime
+        return Reader(runtime.engine, self._scope, whole=runtime.program.encodes, hidden=hidden).read(readings)
+
+    def _fitted(self, tokens: list[int], truncate: bool) -> list[int]:
+        tokenizer, most = self._runtime.tokenizer, self._runtime.n_ctx
+        if not tokens:
+            raise InputError("it has no tokens")
+        if len(tokens) <= most:
+            return tokens
+        if not truncate:
+            raise ContextOverflowError(f"it has {len(tokens)} tokens, and the maximum context length is {most}")
+        return [*tokens[: most - 1], tokens[-1] if tokens[-1] in (tokenizer.sep, tokenizer.eos) else tokens[most - 1]]
+
+
+def normalized(values: Floats, norm: int) -> Floats:
+    """As in llama.cpp, -1 is none, 0 fits the largest value to 16 bits, and any other is that p-norm."""
+    if norm < 0:
+        return values
+    scaled = values / np.maximum(np.abs(values).max(axis=-1, keepdims=True), np.float32(1e-30))
+    if norm == 0:
+        return scaled * np.float32(_INT16_RANGE)
+    return scaled / np.maximum(np.linalg.norm(scaled, norm, axis=-1, keepdims=True), np.float32(1e-30))
