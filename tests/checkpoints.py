@@ -105,6 +105,12 @@ def make_checkpoint(folder: Path, family: str, **config_overrides):
     config = transformers.AutoConfig.for_model(kind, **copy.deepcopy(settings))
     # The other implementations of attention leave out caps and sinks.
     model = transformers.AutoModelForCausalLM.from_config(config, attn_implementation="eager")
+    randomize(model).save_pretrained(folder)
+    save_tokenizer(folder)
+    return model.eval()
+
+
+def randomize(model):
     generator = torch.Generator().manual_seed(0)
     scalars = [(name, buffer) for name, buffer in model.named_buffers() if name.endswith("layer_scalar")]
     for name, parameter in *model.named_parameters(), *scalars:
@@ -115,9 +121,7 @@ def make_checkpoint(folder: Path, family: str, **config_overrides):
             parameter.data.copy_(torch.linspace(-6, 0, len(parameter)))
         else:  # a norm's neutral weight is 1 or 0, by family
             parameter.data.copy_(0.3 * noise + (parameter == 1))
-    model.save_pretrained(folder)
-    save_tokenizer(folder)
-    return model.eval()
+    return model
 
 
 def _respell(folder: Path, family: str) -> None:
@@ -150,7 +154,7 @@ def _respell(folder: Path, family: str) -> None:
     (folder / "config.json").write_text(json.dumps(config))
 
 
-def save_tokenizer(folder: Path) -> None:
+def save_tokenizer(folder: Path, further=()) -> None:
     """Saves a byte-level BPE tokenizer with GPT-2's splitting, and ChatML's control tokens and template."""
     tokenizer = Tokenizer(models.BPE())
     tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
@@ -162,6 +166,7 @@ def save_tokenizer(folder: Path) -> None:
         show_progress=False,
     )
     tokenizer.train_from_iterator([TEXT], trainer)
+    tokenizer.add_special_tokens(list(further))
     tokenizer.save(str(folder / "tokenizer.json"))
     settings = {"tokenizer_class": "PreTrainedTokenizerFast", "eos_token": "<|im_end|>", "chat_template": CHATML}
     (folder / "tokenizer_config.json").write_text(json.dumps(settings))

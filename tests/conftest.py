@@ -52,7 +52,7 @@ def download():
     from huggingface_hub import snapshot_download
 
     def fetch(name):
-        patterns = ["config.json", "*_config.json", "tokenizer.json", "model.safetensors"]
+        patterns = ["*config.json", "modules.json", "chat_template.json", "tokenizer.json", "model.safetensors"]
         try:
             return Path(snapshot_download(name, allow_patterns=patterns))
         except OSError as error:
@@ -91,6 +91,39 @@ def tiny(tmp_path_factory):
         return folder / "model.gguf"
 
     return make
+
+
+@pytest.fixture(scope="session")
+def sighted(tmp_path_factory):
+    """Makes a tiny random vision model, as in sighted("qwen2vl"), and returns its folder, with model and projector."""
+    from tests.vision_checkpoints import make_converted
+
+    return functools.cache(lambda family="qwen2vl": make_converted(tmp_path_factory.mktemp(family), family, "Q8_0"))
+
+
+@pytest.fixture(scope="session")
+def encoder(tmp_path_factory):
+    """Makes a tiny random model with an encoder, as in encoder("t5"), and returns its GGUF file."""
+    from forerun.convert import convert
+    from tests.encoder_checkpoints import make_encoder
+
+    @functools.cache
+    def make(family="bert"):
+        make_encoder(folder := tmp_path_factory.mktemp(family), family)
+        convert(folder, folder / "model.gguf", "Q8_0")
+        return folder / "model.gguf"
+
+    return make
+
+
+@pytest.fixture
+def sampled(monkeypatch):
+    """Collects the bytes of each row of logits that is sampled from."""
+    from forerun.sampling import Sampler
+
+    rows, sample = [], Sampler.sample
+    monkeypatch.setattr(Sampler, "sample", lambda self, logits: rows.append(logits.tobytes()) or sample(self, logits))
+    return rows
 
 
 @pytest.fixture

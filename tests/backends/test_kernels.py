@@ -38,7 +38,7 @@ def multiply(kernel_set, kind, weights, x, *, threads=1, mapped=False):
     )
     executor.allocate(1, 1)
     y = np.empty((rows, outputs), np.float32)
-    executor.run([-1] * rows, x, [(0, rows, [0] * rows, 0, 0, 0, [])], list(range(rows)), y)
+    executor.run([-1] * rows, x, [(0, rows, [0] * rows, 0, 0, 0, [], 0, 0, [])], list(range(rows)), False, y)
     return y
 
 
@@ -120,13 +120,23 @@ def test_sizes_are_checked_at_the_boundary():
         "wrong size": ([1, 1], [(0, 2, [0], 0, 0, 0)], [0, 1]),
     }.items():
         with pytest.raises(ValueError, match=cause):
-            executor.run(tokens, floats[:0], [(*span, []) for span in spans], outputs, floats)
+            executor.run(tokens, floats[:0], [(*span, [], 0, 0, []) for span in spans], outputs, False, floats)
+    for sight, source, places in (
+        (65, 0, []),
+        (-1, 0, []),
+        (0, 1, []),
+        (0, -1, []),
+        (0, 0, [[0] * 3] * 2),
+        (0, 0, [[-1] * 3]),
+    ):
+        with pytest.raises(ValueError, match=r"span|pages|position"):
+            executor.run([1], floats[:0], [(0, 1, [0], 0, 0, 0, [], sight, source, places)], [0], False, floats)
 
 
 def test_cells_move_only_within_their_pages():
     executor = _native.Executor("portable", 1, 4, 0)
     x, turns = executor.buffer(16), np.ones(8, np.float32)
-    executor.store(x, x, 16, "f16", "f16")
+    executor.store(x, x, 16, "f16", "f16", True)
     executor.allocate(2, 1)
     executor.move_cells(0, turns, False, [0, 1], 64, 0, [-64] * 64)
     for layer, frequencies, pages, source, target, count in [
@@ -140,3 +150,7 @@ def test_cells_move_only_within_their_pages():
     ]:
         with pytest.raises(ValueError, match=r"layer|page|cell|rope"):
             executor.move_cells(layer, frequencies, False, pages, source, target, [0] * count)
+    executor.write_cells([0, 1], 60, np.zeros((68, 32), np.float32))
+    for pages, start, shape in ([0], 60, (5, 32)), ([2], 0, (1, 32)), ([0], -1, (1, 32)), ([0], 0, (1, 31)):
+        with pytest.raises(ValueError, match=r"page|cell|row"):
+            executor.write_cells(pages, start, np.zeros(shape, np.float32))

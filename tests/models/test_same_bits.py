@@ -4,7 +4,6 @@ import numpy as np
 import pytest
 
 from forerun import LLM, _native
-from forerun.sampling import Sampler
 from tests.checkpoints import EVERY_FAMILY
 from tests.engine.test_drafting import Oracle
 from tests.engine.test_windows import Follower
@@ -21,13 +20,6 @@ def load(request, tiny):
 @pytest.fixture(scope="module")
 def expected(load):
     return load(threads=1).logits(TOKENS)
-
-
-@pytest.fixture
-def sampled(monkeypatch):
-    rows, sample = [], Sampler.sample
-    monkeypatch.setattr(Sampler, "sample", lambda self, logits: rows.append(logits.tobytes()) or sample(self, logits))
-    return rows
 
 
 def test_threads_chunks_and_mapping(load, expected):

@@ -10,7 +10,9 @@ from contextlib import contextmanager
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
+from forerun.media.sources import Sources
 from forerun.server.run import Run
+from tests.vision_checkpoints import data_url, picture, saved
 
 CHAT = "**/v1/chat/completions"
 expect.set_options(timeout=5_000)
@@ -290,6 +292,7 @@ def test_two_tabs_keep_each_others_chats(page, server):
     button(other, "first").click()
     expect(other.locator(".bubble")).to_have_text(["first", "here"])
     say(other, "there")
+    page.wait_for_function("() => Object.values(localStorage).some((record) => record.includes('there'))")
     page.evaluate("feed('Late')")
     button(page, "Stop").click()
     expect(other.locator("#chats .title")).to_have_text(["first", "first", "second"])
@@ -362,3 +365,26 @@ def test_under_a_sub_path_it_waits_for_the_model_and_asks_for_the_key(browser, s
         server.server.app.state.service = service
         expect(page.locator("h1")).to_have_text(service.name)
         expect(say(page, "Hello").locator(".speed")).to_contain_text("4 tokens")
+
+
+def test_images_are_attached_shown_sent_and_kept(page, browser, serve, sighted):
+    expect(page.locator("#context")).to_contain_text("tokens")
+    expect(button(page, "Attach images")).to_be_hidden()
+    served = serve(sighted(), "-n", 4, "--image-max-tokens", 64)
+    files = {"small.png": saved(picture(50, 30)), "large.png": saved(picture(2500, 100)), "text.png": b"text"}
+    with visiting(browser, f"{served.url}/") as page:
+        page.goto(served.url)
+        with page.expect_file_chooser() as chooser:
+            button(page, "Attach images").click()
+        names = "small.png", "small.png", "large.png", "text.png"
+        chooser.value.set_files([{"name": name, "mimeType": "image/png", "buffer": files[name]} for name in names])
+        expect(page.locator("#notice")).to_contain_text("text.png is not an image")
+        button(page, "Remove image").first.click()
+        with page.expect_request(CHAT) as sent:
+            expect(say(page, "What?").locator(".speed")).to_contain_text("tokens")
+        small, large, text = sent.value.post_data_json["messages"][0]["content"]
+        assert (small["image_url"]["url"], text["text"]) == (data_url(picture(50, 30)), "What?")
+        assert Sources().read(large["image_url"]["url"]).size == (2048, 82)
+        page.reload()
+        expect(page.locator(".user img")).to_have_count(2)
+        assert page.locator(".user img").first.evaluate("image => image.decode().then(() => image.naturalWidth)") == 50

@@ -1,7 +1,9 @@
 // The chats. Each is a record of its own, so that tabs never write over chats that they have not touched.
 //
-// A chat is {id, revision, updated, messages}. A message is {role, content}, and a reply has more: see reply.js.
+// A chat is {id, revision, updated, messages}. A message is {role, content}. The user's may list images as data URLs,
+// and a reply has more: see reply.js.
 
+import { isImage } from "./images.js";
 import { isReply } from "./reply.js";
 import { names, read, watch, write } from "./storage.js";
 
@@ -54,7 +56,8 @@ function load(name) {
 }
 
 function isChat(chat) {
-  const isMessage = (message) => (message?.role === "user" ? typeof message.content === "string" : isReply(message));
+  const isUsers = ({ content, images = [] }) => typeof content === "string" && Array.isArray(images) && images.every(isImage);
+  const isMessage = (message) => (message?.role === "user" ? isUsers(message) : isReply(message));
   return Array.isArray(chat?.messages) && chat.messages.length > 0 && chat.messages.every(isMessage);
 }
 

@@ -3,6 +3,7 @@
 import { props } from "./api.js";
 import { announce, byId, notify, submitOnEnter } from "./dom.js";
 import { allChats, deleteChat, findChat, newChat, saveChat, watchChats } from "./history.js";
+import { allowImages, hasImages, takeImages } from "./images.js";
 import { newReply, receive } from "./reply.js";
 import { requestFor, showDefaults } from "./settings.js";
 import { closeSidebar, showChats } from "./sidebar.js";
@@ -76,10 +77,11 @@ let retry;
 async function connect() {
   clearTimeout(retry);
   try {
-    const { model_alias: name, default_generation_settings: defaults } = await props();
+    const { model_alias: name, default_generation_settings: defaults, modalities } = await props();
     byId("model").textContent = name;
     byId("context").textContent = `${defaults.n_ctx.toLocaleString("en")} tokens of context`;
     document.title = `${name} · forerun`;
+    allowImages(modalities?.vision);
     showDefaults(defaults.params);
   } catch ({ status, message }) {
     byId("model").textContent = { 401: "No API key", 503: "Loading the model…" }[status] ?? message;
@@ -91,9 +93,9 @@ submitOnEnter(prompt);
 byId("composer").onsubmit = (event) => {
   event.preventDefault();
   const content = prompt.value;
-  if (!content.trim() || running.has(current)) return;
+  if (!(content.trim() || hasImages()) || running.has(current)) return;
   prompt.value = "";
-  answer(current, [...current.messages, { role: "user", content }]);
+  answer(current, [...current.messages, { role: "user", content, images: takeImages() }]);
 };
 byId("stop").onclick = () => stop(current);
 byId("new-chat").onclick = () => open(newChat());

@@ -2,6 +2,7 @@
 
 import { copyButton, element, iconButton, patch, submitOnEnter } from "./dom.js";
 import { GrowingMarkdown } from "./growing.js";
+import { thumbnail } from "./images.js";
 
 /** `resend` is given the edited text. */
 export function userMessage(message, resend) {
@@ -14,7 +15,8 @@ export function userMessage(message, resend) {
     form.querySelector("textarea").focus();
   });
   const shown = [
-    element("div", { className: "bubble", dir: "auto" }, [message.content]),
+    element("div", { className: "images" }, (message.images ?? []).map(thumbnail)),
+    element("div", { className: "bubble", dir: "auto", hidden: !message.content }, [message.content]),
     element("div", { className: "actions" }, [copyButton("Copy message", () => message.content), edit]),
   ];
   const node = element("article", { className: "user", ariaLabel: "You" }, shown);

@@ -39,13 +39,18 @@ export function showDefaults(defaults) {
 
 export function requestFor(messages) {
   const { system, thinking } = settings;
-  const turns = [{ role: "system", content: system.trim() }, ...messages].filter(({ content }) => content);
+  const turns = [{ role: "system", content: system.trim() }, ...messages].filter(({ content, images }) => content || images?.length);
   return {
-    // The server refuses half a surrogate pair, which a paste can leave behind.
-    messages: turns.map(({ role, content }) => ({ role, content: content.toWellFormed() })),
+    messages: turns.map((turn) => ({ role: turn.role, content: contentOf(turn) })),
     ...Object.fromEntries(NUMBERS.filter((name) => settings[name]).map((name) => [name, Number(settings[name])])),
     ...(thinking && { chat_template_kwargs: { enable_thinking: thinking === "on" } }),
   };
+}
+
+function contentOf({ content, images = [] }) {
+  const text = content.toWellFormed(); // the server refuses half a surrogate pair, which a paste can leave behind
+  const parts = images.map((url) => ({ type: "image_url", image_url: { url } }));
+  return parts.length ? [...parts, { type: "text", text }] : text;
 }
 
 function load() {

@@ -22,5 +22,5 @@ export function closeSidebar() {
 }
 
 function titleOf(chat) {
-  return chat.messages[0].content.trim().match(/^.{0,60}/u)[0];
+  return chat.messages[0].content.trim().match(/^.{0,60}/u)[0] || "An image";
 }

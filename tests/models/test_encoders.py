@@ -1,0 +1,120 @@
+"""The BERT family and T5 against transformers and llama.cpp."""
+
+import json
+
+import numpy as np
+import pytest
+import torch
+import transformers
+
+from forerun import LLM, ModelError
+from forerun.convert import convert
+from tests.checkpoints import TEXT, make_checkpoint
+from tests.encoder_checkpoints import FAMILIES, make_encoder
+
+EXACT = {"cache_type_k": "f32", "cache_type_v": "f32"}
+TEXTS = ["Hello there!", TEXT * 6, "a"]  # one is past a segment of attention
+SENTENCES = [
+    "A man is eating food.",
+    "Naïve café owners don't rank 東京 first...",
+    TEXT,
+    "Berlin has 3.5 million people.",
+]
+
+
+def converted(folder, outtype="F32", **options):
+    convert(folder, path := options.pop("into", folder) / "model.gguf", outtype)
+    return LLM(path, **options)
+
+
+def assert_close(ours, theirs):
+    theirs = theirs.detach().numpy()
+    np.testing.assert_allclose(ours, theirs, atol=1e-4 * max(np.abs(theirs).max(), 1), rtol=0)
+
+
+@pytest.mark.parametrize("family", [name for name in FAMILIES if "t5" not in name])
+def test_hidden_states_and_scores(tmp_path, family):
+    model, tokenizer = make_encoder(tmp_path, family)
+    llm = converted(tmp_path, **EXACT)
+    for text, ours in zip(TEXTS, llm.embed(TEXTS, pooling="none", normalize=False), strict=True):
+        assert_close(ours, model.base_model(torch.tensor([tokenizer.encode(text).ids])).last_hidden_state[0])
+    if family.endswith("ranker"):
+        for text, ours in zip(TEXTS, llm.rerank("the river", TEXTS), strict=True):
+            pair = tokenizer.encode("the river", text)
+            types = {"token_type_ids": torch.tensor([pair.type_ids])} if family == "bert-ranker" else {}
+            assert_close(ours, model(torch.tensor([pair.ids]), **types).logits[0, 0])
+
+
+@pytest.mark.parametrize("family", ["llama", "qwen35", "gemma3"])
+def test_a_decoder_embeds(tmp_path, family):
+    model = make_checkpoint(tmp_path, family)
+    llm = converted(tmp_path, n_ubatch=100, **EXACT)
+    ids = np.random.default_rng(0).integers(320, size=330).tolist()
+    states = model.base_model(torch.tensor([ids])).last_hidden_state[0]
+    for pooling, expected in {"none": states, "mean": states.mean(0), "cls": states[0], None: states[-1]}.items():
+        assert_close(llm.embed([ids[:7], ids], pooling=pooling, normalize=False)[1], expected)
+
+
+@pytest.mark.parametrize("family", ["t5", "flan-t5"])
+def test_t5_logits(tmp_path, family, sampled):
+    model, tokenizer = make_encoder(tmp_path, family)
+    out = converted(tmp_path, draft="off", **EXACT).generate(TEXT * 6, max_tokens=150, ignore_eos=True, seed=1)
+    source, target = torch.tensor([tokenizer.encode(TEXT * 6).ids]), torch.tensor([[0, *out.tokens[:-1]]])
+    ours = np.frombuffer(b"".join(sampled), np.float32).reshape(150, -1)
+    assert_close(ours, model(source, decoder_input_ids=target).logits[0])
+
+
+def test_the_pooling_of_sentence_transformers_is_stored(tmp_path):
+    make_encoder(tmp_path, "bert")
+    modules = [{"path": "", "type": "models.Transformer"}, {"path": "1_Pooling", "type": "models.Pooling"}]
+    (tmp_path / "modules.json").write_text(json.dumps(modules), "utf-8-sig")
+    (settings := tmp_path / "1_Pooling" / "config.json").parent.mkdir()
+    for given, pooling in ({"pooling_mode_cls_token": True}, "cls"), ({"pooling_mode": "lasttoken"}, "last"):
+        settings.write_text(json.dumps(given | {"pooling_mode_mean_tokens": False}))
+        llm = converted(tmp_path)
+        assert np.array_equal(llm.embed(TEXTS), llm.embed(TEXTS, pooling=pooling))
+    settings.write_text('{"pooling_mode_max_tokens": true}')
+    with pytest.raises(ModelError, match="pooling 'max' is not supported"):
+        converted(tmp_path)
+    (tmp_path / "modules.json").write_text(json.dumps([*modules, {"path": "2_Dense", "type": "models.Dense"}]))
+    with pytest.raises(ModelError, match="Dense module"):
+        converted(tmp_path)
+
+
+@pytest.mark.parametrize("family", ["bert", "xlm-roberta", "nomic"])
+def test_llama_cpp_embeds_with_our_file(tmp_path, llama_cpp, family):
+    make_encoder(tmp_path, family)
+    ours = converted(tmp_path, **EXACT).embed(TEXT)
+    options = "--pooling mean --embd-output-format array -t 1 -fa off --no-warmup"
+    theirs = llama_cpp("embedding", "-m", tmp_path / "model.gguf", "-p", TEXT, *options.split(), until="]]")
+    np.testing.assert_allclose(ours, json.loads(theirs.stdout)[0], atol=1e-3)
+
+
+def test_minilm(download, tmp_path):
+    """sentence-transformers takes the mean of transformers' states, as its modules.json says."""
+    folder = download("sentence-transformers/all-MiniLM-L6-v2")
+    model, tokenizer = (kind.from_pretrained(folder) for kind in (transformers.AutoModel, transformers.AutoTokenizer))
+    for text, ours in zip(SENTENCES, converted(folder, "F16", into=tmp_path).embed(SENTENCES), strict=True):
+        theirs = model(**tokenizer(text, return_tensors="pt")).last_hidden_state[0].mean(0).detach().numpy()
+        assert ours @ theirs / np.linalg.norm(theirs) > 0.99999
+
+
+def test_ms_marco(download, tmp_path):
+    folder, query = download("cross-encoder/ms-marco-MiniLM-L6-v2"), "How many people live in Berlin?"
+    model = transformers.AutoModelForSequenceClassification.from_pretrained(folder)
+    pairs = transformers.AutoTokenizer.from_pretrained(folder)(
+        [query] * 4, SENTENCES, padding=True, return_tensors="pt"
+    )
+    ours = converted(folder, "F16", into=tmp_path).rerank(query, SENTENCES)
+    np.testing.assert_allclose(ours, model(**pairs).logits[:, 0].detach(), atol=0.02)
+
+
+def test_flan_t5(download, tmp_path):
+    folder = download("google/flan-t5-small")
+    model = transformers.AutoModelForSeq2SeqLM.from_pretrained(folder)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
+    prompts = ["Translate to German: The house is wonderful, isn't it?", f"Summarize:  {TEXT}", "Write about ﬁsh…"]
+    outs = converted(folder, "F16", into=tmp_path).generate(prompts, temperature=0, max_tokens=24)
+    for prompt, out in zip(prompts, outs, strict=True):
+        theirs = model.generate(**tokenizer(prompt, return_tensors="pt"), max_new_tokens=24, do_sample=False)[0]
+        assert (out.tokens, out.text) == (theirs[1:].tolist(), tokenizer.decode(theirs, skip_special_tokens=True))

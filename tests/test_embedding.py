@@ -1,0 +1,81 @@
+"""`LLM.embed` and `LLM.rerank`: batching, pooling, norms and refusals."""
+
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+
+from forerun import LLM, ContextOverflowError, InputError, _native
+from tests.checkpoints import TEXT
+
+TEXTS = [(TEXT * 4)[start : start + length] for start, length in enumerate([5, 700, 31, 64, 1, 333, 90] * 3)]
+
+
+@pytest.fixture(params=["bert", "nomic", "llama", "qwen35"])
+def model(request, encoder, tiny):
+    return (encoder if request.param in ("bert", "nomic") else tiny)(request.param)
+
+
+@pytest.mark.parametrize("pooling", ["mean", "last"])
+def test_a_vector_does_not_depend_on_how_it_is_run(model, pooling, monkeypatch):
+    llm = LLM(model, threads=1)
+    alone = np.array([llm.embed(text, pooling=pooling) for text in TEXTS])
+    for options in {}, {"threads": 3, "n_ubatch": 37}, {"cache_ram": 1}:
+        llm = LLM(model, **options)
+        assert llm.embed(TEXTS, pooling=pooling).tobytes() == alone.tobytes()
+        assert llm._runtime.engine.runner.cache.audit() == 0
+    for kernel_set in _native.kernel_sets():
+        monkeypatch.setenv("FORERUN_ISA", kernel_set)
+        assert LLM(model).embed(TEXTS[:4], pooling=pooling).tobytes() == alone[:4].tobytes()
+
+
+def test_embedding_beside_generation(tiny):
+    llm, options = LLM(tiny(), cache_ram=1), {"max_tokens": 200, "seed": 1, "ignore_eos": True}
+    expected = LLM(tiny()).generate(TEXTS[:14], **options)
+    with ThreadPoolExecutor(2) as pool:
+        outs, vectors = pool.submit(llm.generate, TEXTS[:14], **options), pool.submit(llm.embed, TEXTS, pooling="mean")
+        assert [out.tokens for out in outs.result()] == [out.tokens for out in expected]
+        assert np.array_equal(vectors.result(), LLM(tiny()).embed(TEXTS, pooling="mean"))
+
+
+def test_poolings_and_norms(encoder):
+    llm = LLM(encoder())
+    rows = llm.embed(TEXT, pooling="none", normalize=False)
+    assert rows.shape == (len(llm.tokenize(TEXT, add_special=True)), 64)
+    for pooling, expected in {"cls": rows[0], "last": rows[-1], None: rows.mean(0)}.items():
+        assert np.array_equal(llm.embed(TEXT, pooling=pooling, normalize=-1), expected)
+    mean = rows.mean(0)
+    divisors = [(True, np.sqrt(mean @ mean)), (0, abs(mean).max() / 32760), (1, abs(mean).sum())]
+    for norm, divisor in *divisors, (3, (abs(mean) ** 3).sum() ** (1 / 3)):
+        np.testing.assert_allclose(llm.embed(TEXT, normalize=norm), mean / divisor, rtol=1e-5)
+    assert llm.embed([]).shape == (0, 64)
+
+
+def test_bad_inputs_are_named_by_their_index(encoder):
+    llm, ranker = LLM(encoder()), LLM(encoder("bert-ranker"))
+    for bad, cause in ("", "empty"), ([], "empty"), ([160], "outside the vocabulary"), (None, "expected"):
+        with pytest.raises(InputError, match=rf"texts\[1\]: .*{cause}"):
+            llm.embed(["a", bad])
+    with pytest.raises(ContextOverflowError, match=r"texts\[2\]: it has 602 tokens.* 512"):
+        llm.embed(["a", "b", "a " * 600])
+    assert np.array_equal(llm.embed("a " * 600, truncate=True), llm.embed("a " * 510))
+    for bad in "", "a " * 600, 7:
+        with pytest.raises(InputError, match=r"documents\[1\]"):
+            ranker.rerank("a", ["a", bad])
+    assert ranker.rerank("b", ["a " * 600], truncate=True) == ranker.rerank("b", ["a " * 508])
+    assert ranker.rerank("b", ["[SEP]"]) == ranker.rerank("b", ["[ sep ]"])
+
+
+def test_each_kind_of_model_refuses_the_jobs_of_the_others(encoder):
+    bert, ranker, t5 = (LLM(encoder(family)) for family in ("bert", "bert-ranker", "t5"))
+    for call, cause in (
+        (lambda: bert.generate("a"), "writes no text"),
+        (lambda: bert.logits([5]), "only for decoder"),
+        (lambda: bert.rerank("a", ["b"]), "does not rank"),
+        (lambda: bert.embed("a", pooling="max"), "pooling must be one of"),
+        (lambda: ranker.embed("a"), "ranks documents"),
+        (lambda: t5.embed("a"), "no embeddings"),
+        (t5.context, "only for decoder"),
+    ):
+        with pytest.raises(InputError, match=cause):
+            call()
