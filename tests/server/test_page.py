@@ -290,6 +290,7 @@ def test_two_tabs_keep_each_others_chats(page, server):
     button(other, "first").click()
     expect(other.locator(".bubble")).to_have_text(["first", "here"])
     say(other, "there")
+    page.wait_for_function("() => Object.values(localStorage).some((record) => record.includes('there'))")
     page.evaluate("feed('Late')")
     button(page, "Stop").click()
     expect(other.locator("#chats .title")).to_have_text(["first", "first", "second"])
