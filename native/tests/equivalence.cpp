@@ -101,7 +101,7 @@ Floats logits(const Model& model, const Path& path) {
     e.append("", rope_turns(rotation, *turns));
     e.append("", rope(*raw_query, *turns, kHeadSize, model.type % 2, e.buffer(query)));
     e.append("", rope(*raw_key, *turns, kHeadSize, model.type % 2, e.buffer(key)));
-    const Layer layer = e.layer(e.append_store(key, value, kHeadSize, model.cache, model.cache));
+    const Layer layer = e.layer(e.append_store(key, value, kHeadSize, model.cache, model.cache, true));
     e.append("", attention(e.buffer(query), layer, {0.2f}, *attended));
     e.append_recurrent(
         "", [&](size_t& bytes) { return convolution(*attended, random.floats(3 * kQueries), *convolved, bytes); });
@@ -158,11 +158,56 @@ Floats logits(const Model& model, const Path& path) {
     return all;
 }
 
+// An encoder whose rows are given, see each other and have places; then a decoder's layer that attends to cells
+// which were written from outside. Only threads and kernels may vary, since such rows are never split over steps.
+Floats encoded(const Model& model, const Path& path) {
+    constexpr int kWidth = kKeyHeads * kHeadSize, kSource = 70;
+    Random random{2};
+    Executor e(path.kernels, path.threads, kMostRows);
+    const auto buffer = [&](int size) { return &e.buffer(e.add_buffer(size)); };
+    const int x = e.add_buffer(kWidth), key = e.add_buffer(kWidth), joined = e.add_buffer(2 * kWidth);
+    Buffer *turns = buffer(4 * 6), *near = buffer(kWidth), *all = buffer(kWidth), *crossed = buffer(kWidth);
+    e.append("", given(3, e.buffer(x)), true);
+    e.append("", rope_turns({random.floats(6), 1, false, {0, 1, 2, 2, 1, 0}}, *turns));
+    e.append("", rope(e.buffer(x), *turns, kHeadSize, false, e.buffer(key)));
+    const Layer layer = e.layer(e.append_store(key, x, kHeadSize, model.cache, model.cache, true));
+    e.append("", attention(e.buffer(x), layer, {.scale = 0.2f, .reach = Reach::kSpan}, *near));
+    e.append("", attention(*near, layer, {.scale = 0.2f, .biases = random.floats(kKeyHeads * 9)}, *all));
+    e.append("", attention(*all, layer, {.scale = 0.2f, .reach = Reach::kSource}, *crossed));
+    e.append("", apply(*crossed, {Curve::kRelu}, *near));
+    e.append("", join({near, all}, e.buffer(joined)));
+    Buffer& out = e.buffer(e.select_outputs({joined}, 2 * kWidth));
+    e.append("", apply(e.buffer(joined), {Curve::kIdentity}, out));
+    e.allocate(6, 1);
+
+    const std::vector<int> pages{4, 0, 3, 1, 2, 5};
+    e.write_cells(pages, 0, random.floats(kSource * 2 * kWidth));
+    const Floats rows = random.floats(model.tokens * (3 + kWidth));
+    Batch batch{std::vector<int>(model.tokens, -1), rows, {}, std::vector<int>(model.tokens)};
+    std::iota(batch.outputs.begin(), batch.outputs.end(), 0);
+    for (int start = 0; start < model.tokens; start += 100) {
+        Span span{kSource + start, 100, pages};
+        span.sight = kSource + model.tokens;
+        span.source = kSource;
+        for (int row = 0; row < span.rows; ++row) span.places.push_back({start, row / 7, row % 7});
+        batch.spans.push_back(span);
+    }
+    Floats result(model.tokens * 2 * kWidth);
+    e.run(batch, result);
+    return result;
+}
+
 void check(bool condition, const char* what, const Model& model, const Path& path) {
     if (condition) return;
     std::fprintf(stderr, "%s: type %d, cache %s, %s, %d threads, chunks of %d\n", what,
                  kernel_set("portable").weights[model.type].type, model.cache, path.kernels, path.threads, path.chunk);
     std::exit(1);
+}
+
+Floats results(const Model& model, const Path& path) {
+    Floats all = logits(model, path);
+    if (model.tokens == kMostRows) std::ranges::copy(encoded(model, path), std::back_inserter(all));
+    return all;
 }
 
 }  // namespace
@@ -175,7 +220,7 @@ int main() {
     uint64_t hash = 14695981039346656037u;
     for (Model model : models) {
         const Path plain{"portable", 1, kMostRows, true};
-        const Floats expected = logits(model, plain);
+        const Floats expected = results(model, plain);
         check(std::ranges::all_of(expected, [](float x) { return std::isfinite(x); }), "not finite", model, plain);
         for (const std::byte byte : std::as_bytes(std::span(expected))) {
             hash = (hash ^ std::to_integer<uint8_t>(byte)) * 1099511628211u;
@@ -183,7 +228,7 @@ int main() {
         for (const KernelSet* set : usable_kernel_sets()) {
             for (const auto& [threads, chunk] : {std::pair{2, 1}, {3, 7}, {1, 16}, {5, 290}}) {
                 const Path path{set->name, threads, chunk, threads != 3};
-                const Floats got = logits(model, path);
+                const Floats got = results(model, path);
                 check(!std::memcmp(got.data(), expected.data(), got.size() * sizeof(float)), "bits differ", model,
                       path);
             }

@@ -20,11 +20,11 @@ class Guesser:
     def __init__(self, reply):
         self.reply, self.start = reply, None
 
-    def draft(self, tokens, limit):
+    def propose(self, tokens, limit):
         assert min(tokens) >= 0
         self.start = self.start or len(tokens) - 1
         guesses = self.reply[len(tokens) - self.start :][:limit]
-        return [token ^ (at == 2) for at, token in enumerate(guesses)]
+        return [(token ^ (at == 2), 1.0) for at, token in enumerate(guesses)]
 
 
 @pytest.fixture(scope="module", params=[*FAMILIES, "t5"])
