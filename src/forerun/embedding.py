@@ -97,7 +97,7 @@ def normalized(values: Floats, norm: int) -> Floats:
     """As in llama.cpp, -1 is none, 0 fits the largest value to 16 bits, and any other is that p-norm."""
     if norm < 0:
         return values
-    scaled = values / np.maximum(np.abs(values).max(axis=-1, keepdims=True), np.float32(1e-30))
-    if norm == 0:
-        return scaled * np.float32(_INT16_RANGE)
-    return scaled / np.maximum(np.linalg.norm(scaled, norm, axis=-1, keepdims=True), np.float32(1e-30))
+    tiny = np.float32(1e-30)
+    result: Floats = values / np.maximum(np.abs(values).max(axis=-1, keepdims=True), tiny)  # so no power overflows
+    result /= np.maximum(np.linalg.norm(result, norm, axis=-1, keepdims=True), tiny) if norm else 1 / _INT16_RANGE
+    return result

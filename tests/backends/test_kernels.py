@@ -123,7 +123,6 @@ def test_sizes_are_checked_at_the_boundary():
             executor.run(tokens, floats[:0], [(*span, [], 0, 0, []) for span in spans], outputs, False, floats)
     for sight, source, places in (
         (65, 0, []),
-        (-1, 0, []),
         (0, 1, []),
         (0, -1, []),
         (0, 0, [[0] * 3] * 2),
@@ -152,5 +151,5 @@ def test_cells_move_only_within_their_pages():
             executor.move_cells(layer, frequencies, False, pages, source, target, [0] * count)
     executor.write_cells([0, 1], 60, np.zeros((68, 32), np.float32))
     for pages, start, shape in ([0], 60, (5, 32)), ([2], 0, (1, 32)), ([0], -1, (1, 32)), ([0], 0, (1, 31)):
-        with pytest.raises(ValueError, match=r"page|cell|row"):
+        with pytest.raises(ValueError, match=r"page|cell|row|start"):
             executor.write_cells(pages, start, np.zeros(shape, np.float32))

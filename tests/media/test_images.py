@@ -64,6 +64,7 @@ def test_extreme_shapes_reach_the_model(sighted, family):
         assert len(llm.chat(asking(saved(picture(*size)), "What?"), max_tokens=1).tokens) == 1
 
 
+@pytest.mark.filterwarnings("ignore::UserWarning")
 @given(st.sampled_from(KINDS), st.data())
 def test_damage_gives_an_input_error_or_a_picture(kind, data):
     file = bytearray(saved(UPRIGHT, kind))

@@ -56,10 +56,10 @@ def from_xlm_roberta_pieces(model: Any) -> Tokenizer:
 
 
 def frame_as_roberta(tokenizer: Tokenizer) -> None:
-    sep, cls = ((text, tokenizer.token_to_id(text)) for text in ("</s>", "<s>"))
-    if None in (*sep, *cls):
+    sep, cls = tokenizer.token_to_id("</s>"), tokenizer.token_to_id("<s>")
+    if sep is None or cls is None:
         raise ModelError("the vocabulary lacks RoBERTa's <s> or </s>")
-    tokenizer.post_processor = processors.RobertaProcessing(sep, cls)
+    tokenizer.post_processor = processors.RobertaProcessing(("</s>", sep), ("<s>", cls))
 
 
 def _unigram(model: Any, first: list[str], last: list[str]) -> Tokenizer:

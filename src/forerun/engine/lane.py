@@ -78,7 +78,7 @@ class Lane:
         chunks = {cell.chunk.id: cell.chunk for cell in ahead if isinstance(cell, Cell)}
         started, self._encodings = self._encodings, {}
         for key, chunk in chunks.items():
-            self._encodings[key] = started.pop(key, None) or chunk.encode(self.scope.owner)
+            self._encodings[key] = started.pop(key) if key in started else chunk.encode(self.scope.owner)
         for unneeded in started.values():
             unneeded.cancel()
         return list(self._encodings.values())

@@ -39,7 +39,7 @@ class States:
 
     def along(self, tokens: list[int], scope: Scope) -> list[tuple[int, State]]:
         """Each checkpoint that can go on from a prefix of `tokens`, with the longest such prefix."""
-        wanted, found = np.array(tokens, np.int64), []
+        wanted, found = np.array(tokens, np.int64), list[tuple[int, State]]()
         for state, (within, seen) in self._checkpoints.items():
             length = min(len(seen), len(wanted)) if within == scope else 0
             different = np.flatnonzero(seen[:length] != wanted[:length])

@@ -97,9 +97,9 @@ class Limits:
             return self.token_ids(tokens)
         for entry, following in pairwise([0, *tokens, 0]):
             unfinished = isinstance(entry, Cell) and entry.offset + 1 < entry.chunk.length
-            expected = (entry.chunk, entry.offset + 1) if unfinished else None
-            inner = isinstance(following, Cell) and following.offset
-            if expected != ((following.chunk, following.offset) if inner else None):
+            expected = (entry.chunk, entry.offset + 1) if isinstance(entry, Cell) and unfinished else None
+            found = (following.chunk, following.offset) if isinstance(following, Cell) and following.offset else None
+            if found != expected:
                 raise InputError("a list of tokens cannot be cut within an image")
         if text := text_of(tokens):
             self.token_ids(text)

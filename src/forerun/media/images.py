@@ -23,7 +23,7 @@ class Picture:
         with _explained():
             if isinstance(source, Image.Image):  # it may change, or be closed, before it is encoded
                 _check(*source.size)
-                _upright_rgb(source.copy()).save(copy := io.BytesIO(), "PPM")
+                _upright_rgb(ImageOps.exif_transpose(source)).save(copy := io.BytesIO(), "PPM")
                 source = copy.getvalue()
             self._data = source
             image = self._open()

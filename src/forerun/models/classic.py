@@ -24,7 +24,7 @@ MEGATRON_NAMES: Names = {
 
 class ClassicCheckpoint(Checkpoint):
     defaults = {"tie_word_embeddings": True}
-    activations = GELUS
+    activations: ClassVar[tuple[str, ...]] = GELUS
     layer_norm = True
     grouped_qkv = False  # the checkpoint keeps each key head with its queries and value, where GGUF has queries first
 

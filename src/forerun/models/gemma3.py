@@ -1,5 +1,7 @@
 """Gemma 3: Gemma 2 with norms on the heads, and five windowed layers in six, which have a rope of their own."""
 
+from typing import ClassVar
+
 from forerun.graph.ops import Rotation
 from forerun.models.blocks import Block
 from forerun.models.gemma2 import GEMMA_DEFAULTS, Gemma2, Gemma2Checkpoint
@@ -9,7 +11,7 @@ from forerun.models.settings import Metadata
 
 
 class Gemma3Checkpoint(Gemma2Checkpoint):
-    classes = ("Gemma3ForCausalLM", "Gemma3ForConditionalGeneration")
+    classes: ClassVar[tuple[str, ...]] = ("Gemma3ForCausalLM", "Gemma3ForConditionalGeneration")
     defaults = {
         **GEMMA_DEFAULTS,
         "vocab_size": 262208,
