@@ -61,7 +61,7 @@ class Chunk:
         if not self.columns:
             return None
         rows, columns = np.divmod(np.arange(self.length, dtype=np.int32), self.columns)
-        return np.stack([0 * rows, rows, columns], axis=1) + np.int32(origin)
+        return np.array([0 * rows + origin, rows + origin, columns + origin], np.int32).T
 
 
 class Cell(int):

@@ -2,6 +2,8 @@
 
 import numpy as np
 
+from typing import ClassVar
+
 from forerun.graph import ops
 from forerun.graph.ops import Function, Op
 from forerun.models.blocks import Architecture, Block
