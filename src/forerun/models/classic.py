@@ -1,8 +1,8 @@
 """What the families from before Llama share: layer norm, one product for attention, and a feed-forward with no gate."""
 
-import numpy as np
-
 from typing import ClassVar
+
+import numpy as np
 
 from forerun.graph import ops
 from forerun.graph.ops import Function, Op
