@@ -140,7 +140,7 @@ def test_a_template_that_rewrites_history_is_followed_from_the_first_change(fore
         "{% if add_generation_prompt %}<|im_start|>{% endif %}"
     )
     said, spans, run_step = ["~" * 70, "second", "third"], [], CpuBackend.run
-    monkeypatch.setattr(CpuBackend, "run", lambda self, batch: spans.extend(batch) or run_step(self, batch))
+    monkeypatch.setattr(CpuBackend, "run", lambda self, batch, **_: spans.extend(batch) or run_step(self, batch))
     typed("\n".join(said))
     forerun("run", "-m", tiny(), "--chat-template", template, "--grammar", 'root ::= "ok"', "--draft", "off")
     llm = LLM(tiny())

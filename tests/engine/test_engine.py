@@ -28,7 +28,7 @@ def alone(model):
 def steps(monkeypatch):
     """The rows of each span of each step."""
     seen, run = [], CpuBackend.run
-    monkeypatch.setattr(CpuBackend, "run", lambda self, b: seen.append([len(s.tokens) for s in b]) or run(self, b))
+    monkeypatch.setattr(CpuBackend, "run", lambda self, b, **_: seen.append([len(s.tokens) for s in b]) or run(self, b))
     return seen
 
 
@@ -93,7 +93,7 @@ def test_closing_a_stream_stops_its_work_and_keeps_its_prefix(model, steps):
 def test_an_interrupted_step_harms_no_later_request(model, alone, monkeypatch):
     llm, run = LLM(model), CpuBackend.run
 
-    def interrupted(self, batch):
+    def interrupted(self, batch, **_):
         run(self, batch)
         raise KeyboardInterrupt
 

@@ -28,7 +28,7 @@ def plain(model):
 def rows(monkeypatch):
     """The size of each step."""
     seen, run = [], CpuBackend.run
-    monkeypatch.setattr(CpuBackend, "run", lambda self, batch: seen.append(len(batch)) or run(self, batch))
+    monkeypatch.setattr(CpuBackend, "run", lambda self, batch, **_: seen.append(len(batch)) or run(self, batch))
     return seen
 
 
@@ -136,7 +136,7 @@ def test_a_step_that_fails_halfway_harms_no_state(model, plain, monkeypatch):
         decode(context, sequence := context.sequence(), TOKENS[:50])
         context.commit(sequence, 50)
         with monkeypatch.context() as patch:
-            patch.setattr(CpuBackend, "run", lambda self, batch: [run(self, batch), 1 / 0])
+            patch.setattr(CpuBackend, "run", lambda self, batch, **_: [run(self, batch), 1 / 0])
             with pytest.raises(ZeroDivisionError):
                 decode(context, sequence, TOKENS[:5])
         assert decode(context, sequence, TOKENS[50:55]).tobytes() == plain.logits(TOKENS[:55])[-1].tobytes()

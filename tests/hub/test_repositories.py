@@ -105,9 +105,9 @@ def test_the_first_released_layout_still_opens(hub, cache):
     [
         (["m-Q8_0.gguf", "m-Q4_K_M.gguf", "m-F16.gguf"], "", ["m-Q4_K_M.gguf"]),
         (["m.f16.gguf", "m.q8_0.gguf"], "", ["m.q8_0.gguf"]),
-        (["model.gguf", "mmproj-Q8_0.gguf", "imatrix.gguf"], "", ["model.gguf"]),
+        (["model.gguf", "mmproj-Q8_0.gguf", "imatrix.gguf"], "", ["model.gguf", "mmproj-Q8_0.gguf"]),
         (["m-IQ4_XS-imatrix.gguf"], "", ["m-IQ4_XS-imatrix.gguf"]),
-        (["m-BF16.gguf", "m-F16.gguf", "mmproj-F16.gguf"], ":f16", ["m-F16.gguf"]),
+        (["m-BF16.gguf", "m-F16.gguf", "mmproj-F16.gguf"], ":f16", ["m-F16.gguf", "mmproj-F16.gguf"]),
         (["m-Q6_K.gguf", "m-Q6_K_L.gguf"], ":Q6_K", ["m-Q6_K.gguf"]),
         (["m-UD-Q4_K_M.gguf", "m-Q4_K_M.gguf"], "", ["m-Q4_K_M.gguf"]),
         (["m-7B-Q8_0.gguf", "m-13B-Q8_0.gguf"], ":13b-Q8_0", ["m-13B-Q8_0.gguf"]),
@@ -120,8 +120,9 @@ def test_only_the_chosen_ready_files_are_downloaded(hub, files, quant, expected)
     hub.repositories["org/repo"] = ready(*files)
     path = resolve(f"org/repo{quant}")
     assert hub.downloads == expected
-    assert path == resolve(f"org/repo{quant}") == min(path.parent.iterdir())
-    assert [file.read_text() for file in sorted(path.parent.iterdir())] == expected
+    assert path == resolve(f"org/repo{quant}")
+    assert path.read_text() == expected[0]
+    assert sorted(file.read_text() for file in path.parent.iterdir()) == sorted(expected)
 
 
 @pytest.mark.parametrize(

@@ -26,10 +26,10 @@ class Gate:
     def __init__(self, monkeypatch):
         self.steps, self._passes, run = [], threading.Semaphore(0), CpuBackend.run
 
-        def held(backend, batch):
+        def held(backend, batch, **options):
             self.steps.append(len(batch))
             assert self._passes.acquire(timeout=60)
-            return run(backend, batch)
+            return run(backend, batch, **options)
 
         monkeypatch.setattr(CpuBackend, "run", held)
 
@@ -121,7 +121,7 @@ def test_a_request_that_fails_midway_disturbs_no_other(server):
 
 
 def test_the_server_outlives_a_step_that_runs_out_of_memory(server, monkeypatch):
-    def fail(*_):
+    def fail(*_, **__):
         raise MemoryError
 
     with monkeypatch.context() as patch:

@@ -20,7 +20,8 @@ expect.set_options(timeout=5_000)
 # Replaces the next reply with one that feed(text) writes, which returns once the page has drawn it.
 FEED = """() => {
     const send = window.fetch;
-    window.fetch = async () => (window.fetch = send, new Response(new ReadableStream({start(stream) {
+    window.fetch = async (_, {signal}) => (window.fetch = send, new Response(new ReadableStream({start(stream) {
+        signal.onabort = () => stream.error(signal.reason);
         window.feed = async (content) => {
             const drawn = new Promise((resolve) => {
                 const changes = {subtree: true, childList: true, characterData: true};

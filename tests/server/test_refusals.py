@@ -23,7 +23,7 @@ IMAGE = {"type": "image_url", "image_url": {"url": "data:,"}}
     ("path", "body", "named"),
     [
         ("/v1/chat/completions", {}, "messages: Field required"),
-        ("/v1/chat/completions", {"messages": [{"role": "user", "content": [IMAGE]}]}, "messages[0].content[0].type"),
+        ("/v1/chat/completions", {"messages": [{"role": "user", "content": [IMAGE]}]}, "content[0]: this model takes"),
         ("/v1/chat/completions", {"messages": HI, "temperature": "hot"}, "temperature"),
         ("/v1/chat/completions", {"messages": HI, "top_p": 2}, "top_p"),
         ("/v1/chat/completions", {"messages": HI, "n": 129}, "n: "),
@@ -36,7 +36,7 @@ IMAGE = {"type": "image_url", "image_url": {"url": "data:,"}}
         ("/v1/completions", {"prompt": ["a"] * 65, "n": 2}, "more than 128 choices"),
         ("/v1/completions", {"prompt": "a", "logit_bias": {"999": 1}}, "logit_bias"),
         ("/v1/responses", {"input": "a", "previous_response_id": "resp_1"}, "previous_response_id"),
-        ("/v1/responses", {"input": [{"content": [{"type": "input_image"}]}]}, "input[0].content[0].type"),
+        ("/v1/responses", {"input": [{"content": [{"type": "input_image"}]}]}, "input[0].content[0] has no image"),
         ("/v1/messages", {"messages": [{"role": "user", "content": [{"text": 5}]}]}, "messages[0].content[0].text"),
         ("/completion", {"prompt": ""}, "prompt is empty"),
         ("/completion", {"prompt": "a", "grammar": "root ::= ("}, "grammar"),
@@ -91,7 +91,7 @@ def test_a_large_body_is_refused_whether_or_not_it_says_its_size(serve, tiny):
 def test_other_routes_and_methods(server):
     assert server.get("/nothing").json()["error"]["type"] == "not_found_error"
     assert server.get("/completion").json()["error"]["code"] == 405
-    assert server.post("/v1/embeddings", json={}).json()["error"]["type"] == "not_supported_error"
+    assert server.post("/rerank", json={"query": "a"}).json()["error"]["type"] == "not_supported_error"
 
 
 def test_keys(serve, tiny, tmp_path):
@@ -168,6 +168,6 @@ def test_schemathesis_finds_no_500(tiny, tmp_path):
             )
             @given(st.one_of(modes))
             def check(case):
-                assert case.call(base_url=server.url).status_code < 500
+                assert case.call(base_url=server.url).status_code in (*range(500), 501)  # this model does not rank
 
             check()

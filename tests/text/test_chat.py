@@ -166,7 +166,7 @@ def test_template_faults_are_reported_on_first_use(tokenizer, source, error, cau
         (said("\ud83d"), "messages[0].content is not valid Unicode"),
         (said(["Hi"]), "messages[0].content[0] must be an object"),
         (said([{"type": "text"}]), "messages[0].content[0].text"),
-        (said([{"type": "image_url"}]), "messages[0].content[0].type is 'image_url'"),
+        (said([{"type": "image_url"}]), "messages[0].content[0] has no image"),
     ],
 )
 def test_a_malformed_message_is_named(tokenizer, messages, cause):

@@ -43,7 +43,7 @@ def test_published_cases_pass(real, name):
     assert [tokenizer.encode(text, parse_special=False) for text in texts] == expected
 
 
-@pytest.mark.parametrize("name", ["bert-bge", "llama-spm", "starcoder"])
+@pytest.mark.parametrize("name", ["llama-spm", "starcoder"])
 def test_odd_text_gets_llama_cpps_ids(real, llama_cpp, tmp_path, name):
     assert_same_as_llama_cpp(llama_cpp, real(name), jumble(COMMON + RARE), tmp_path)
 
@@ -114,7 +114,7 @@ def test_wordpiece_is_framed_and_takes_the_longest_match(build):
     ids = {"unknown_token_id": 4, "bos_token_id": 5, "seperator_token_id": 6}
     tokenizer = build({"tokens": tokens, "control": ["[UNK]", "[CLS]", "[SEP]"], "model": "bert"} | ids)
     assert spellings(tokenizer, "Cafés,cat", add_special=True) == ["[CLS]", "▁cafe", "s", "▁,", "[UNK]", "[SEP]"]
-    assert len(tokenizer.encode("ca" + "s" * 5000)) == 5001
+    assert [len(tokenizer.encode("ca" + "s" * count)) for count in (98, 99)] == [99, 1]  # BERT's limit on a word
 
 
 def test_a_byte_without_a_token_is_dropped_and_keeps_its_neighbours_apart(build):

@@ -68,7 +68,7 @@ def test_the_fingerprint_follows_the_token_list(build):
 @pytest.mark.parametrize(
     ("change", "cause"),
     [
-        ({"model": "t5"}, "tokenizer model 't5' is not supported"),
+        ({"model": "rwkv"}, "tokenizer model 'rwkv' is not supported"),
         ({"model": None}, "tokenizer.ggml.model is missing"),
         ({"pre": "novel"}, "unknown splitting rule 'novel'"),
         ({"merges": None}, "tokenizer.ggml.merges is missing"),

@@ -7,7 +7,7 @@ from typing import Annotated, Literal, TypeVar
 
 from fastapi import APIRouter
 from fastapi.responses import Response
-from pydantic import AliasChoices, Field, StrictInt
+from pydantic import AliasChoices, Field
 from pydantic_core import to_json
 
 from forerun.embedding import Embedder, normalized
@@ -32,7 +32,7 @@ class Inputs(Body):
 
 
 class EmbeddingRequest(Inputs):
-    input: str | list[StrictInt | str | Mixed] = Field(validation_alias=AliasChoices("input", "content"))
+    input: str | Mixed | list[str | Mixed] = Field(validation_alias=AliasChoices("input", "content"))
     embd_normalize: Annotated[int, Field(ge=-1, le=1024)] | None = None
     encoding_format: Literal["float", "base64"] = "float"
     dimensions: Annotated[int, Field(ge=1)] | None = None
