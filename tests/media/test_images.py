@@ -1,6 +1,7 @@
 """Pictures as people have them, and the places that they come from."""
 
 import base64
+import io
 import struct
 import zlib
 
@@ -39,6 +40,14 @@ def test_exif_rotation(kind, orientation):
         < 4
     )
     assert distance(tagged, ImageOps.exif_transpose(tagged)) == 0
+
+
+@pytest.mark.parametrize("kind", ["JPEG", "PNG", "WEBP"])
+def test_faulty_exif_does_not_spoil_a_photo(kind):
+    tags = struct.pack("<H" + "HHI4s" * 2 + "I", 2, 274, 3, 1, b"\6", 296, 2, 3, b"in", 0)  # a unit in letters
+    for exif, expected in (b"II*\0\x08\0\0\0" + tags, UPRIGHT.rotate(-90, expand=True)), (b"not a TIFF", UPRIGHT):
+        file = saved(UPRIGHT, kind, exif=b"Exif\0\0" + exif, quality=95, dpi=(72, 72))
+        assert distance(file, expected) == distance(Image.open(io.BytesIO(file)), expected) < 4
 
 
 @pytest.mark.parametrize(

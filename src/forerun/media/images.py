@@ -2,18 +2,27 @@
 
 import io
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import cached_property
 from hashlib import sha256
 
 import numpy as np
-from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
+from PIL import ExifTags, Image, UnidentifiedImageError
 
 from forerun.errors import InputError
 
 MOST_PIXELS, LONGEST_SIDE = 80_000_000, 65_535
 # Pillow reads more, but some of the others run programs or are seldom tested.
 _FORMATS = "JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF", "PPM"
+_TURNS = {  # by EXIF orientation
+    2: Image.Transpose.FLIP_LEFT_RIGHT,
+    3: Image.Transpose.ROTATE_180,
+    4: Image.Transpose.FLIP_TOP_BOTTOM,
+    5: Image.Transpose.TRANSPOSE,
+    6: Image.Transpose.ROTATE_270,
+    7: Image.Transpose.TRANSVERSE,
+    8: Image.Transpose.ROTATE_90,
+}
 
 
 class Picture:
@@ -23,13 +32,13 @@ class Picture:
         with _explained():
             if isinstance(source, Image.Image):  # it may change, or be closed, before it is encoded
                 _check(*source.size)
-                _upright_rgb(ImageOps.exif_transpose(source)).save(copy := io.BytesIO(), "PPM")
+                _upright_rgb(source).save(copy := io.BytesIO(), "PPM")
                 source = copy.getvalue()
             self._data = source
             image = self._open()
             _check(*image.size)
             # Pillow has already turned a TIFF's size.
-            turned = image.format != "TIFF" and image.getexif().get(ExifTags.Base.Orientation) in (5, 6, 7, 8)
+            turned = image.format != "TIFF" and _orientation(image) in (5, 6, 7, 8)
             self.size: tuple[int, int] = image.size[::-1] if turned else image.size
 
     @cached_property
@@ -52,8 +61,18 @@ def _check(width: int, height: int) -> None:
         raise InputError(f"the image is {width} × {height}, but may have {limits}")
 
 
+def _orientation(image: Image.Image) -> int:
+    """Cameras and editors write faulty EXIF beside sound pixels."""
+    with suppress(Exception):
+        return int(image.getexif().get(ExifTags.Base.Orientation, 1))
+    return 1
+
+
 def _upright_rgb(image: Image.Image) -> Image.Image:
-    ImageOps.exif_transpose(image, in_place=True)
+    image.load()
+    # ImageOps.exif_transpose writes the other tags again, and fails on any that has the wrong type.
+    if (turn := _TURNS.get(_orientation(image))) is not None:
+        image = image.transpose(turn)
     if image.mode.startswith("I"):  # 16 bits of grey, which a conversion would clip
         image = Image.fromarray((np.asarray(image).clip(0, 65535) >> 8).astype(np.uint8))
     if image.has_transparency_data:
