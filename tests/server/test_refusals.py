@@ -95,11 +95,12 @@ def test_other_routes_and_methods(server):
 
 
 def test_keys(serve, tiny, tmp_path):
-    (tmp_path / "keys").write_bytes(b"\xef\xbb\xbfsecond\r\n\r\n third \r\n")
+    (tmp_path / "keys").write_bytes(b"\xef\xbb\xbfsecond\r\n\r\n#old\r\n third \r\n")
     server = serve(tiny(), "--api-key", "first", "--api-key-file", tmp_path / "keys")
     good = [{"authorization": "Bearer first"}, {"authorization": "bearer second"}, {"x-api-key": "third"}]
     bad = [{}, {"authorization": "Bearer"}, {"x-api-key": ""}, {"x-api-key": "firs"}, {"x-api-key": b"\xff"}]
     assert [server.get("/props", headers=headers).status_code for headers in good + bad] == [200] * 3 + [401] * 5
+    assert server.get("/props", headers={"x-api-key": "#old"}).status_code == 401
     assert [server.get(path).status_code for path in ("/health", "/", "/v1/models", "/slots")] == [200, 200, 200, 401]
 
 

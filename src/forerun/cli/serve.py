@@ -47,7 +47,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add("--port", type=_port, default=8080, help="0 takes any free one (8080)")
     add("-a", "--alias", metavar="NAME", help="the model's name in replies")
     add("--api-key", type=words, action="extend", default=[], metavar="KEY,...", help="default: $LLAMA_API_KEY")
-    add("--api-key-file", type=Path, metavar="FILE", help="more keys, one on each line")
+    add("--api-key-file", type=Path, metavar="FILE", help="more keys, one on each line; # begins a comment line")
     add(
         "--cors-origins",
         type=words,
@@ -194,7 +194,8 @@ def _keys(args: argparse.Namespace) -> list[str]:
     """A source that is named but holds no key is an error, or a mistake would leave the server open."""
     keys = args.api_key or ([] if "LLAMA_API_KEY" not in os.environ else os.environ["LLAMA_API_KEY"].split(","))
     if args.api_key_file:
-        keys = [*keys, "", *read_text(args.api_key_file).splitlines()]
+        lines = read_text(args.api_key_file).splitlines()
+        keys = [*keys, "", *(line for line in lines if not line.lstrip().startswith("#"))]
     if not (found := list(dict.fromkeys(filter(None, map(str.strip, keys))))) and keys:
         raise InputError("--api-key, --api-key-file or LLAMA_API_KEY is given, but holds no key")
     return found
