@@ -63,6 +63,8 @@ def test_embed_reads_lines_and_writes_each_format(forerun, encoder, typed, tmp_p
     (tmp_path / "texts").write_bytes(("\ufeff" + "\r\n \r\n".join(TEXTS) + "\r\n").encode())
     raw = forerun(*command, "-f", tmp_path / "texts").stdout
     assert np.array_equal(np.loadtxt(raw.splitlines(), np.float32), expected)
+    (tmp_path / "texts").write_bytes("\r".join(TEXTS).encode())
+    assert forerun(*command, "-f", tmp_path / "texts").stdout == raw
     typed("\n".join(TEXTS))
     assert np.array_equal(np.float32(json.loads(forerun(*command, "--embd-output-format", "array").stdout)), expected)
     done = forerun(*command, "-p", "|".join(TEXTS), "--embd-separator", "|", "--embd-output-format", "json+")
