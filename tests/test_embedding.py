@@ -63,6 +63,10 @@ def test_bad_inputs_are_named_by_their_index(encoder):
         with pytest.raises(InputError, match=r"documents\[1\]"):
             ranker.rerank("a", ["a", bad])
     assert ranker.rerank("b", ["a " * 600], truncate=True) == ranker.rerank("b", ["a " * 508])
+    for bad in "", "a " * 509, "\ud800":
+        with pytest.raises(InputError, match=r"^query"):
+            ranker.rerank(bad, ["a"], truncate=True)
+    assert ranker.rerank("a " * 508, ["b b"], truncate=True) == ranker.rerank("a " * 508, ["b"])
     assert ranker.rerank("b", ["[SEP]"]) == ranker.rerank("b", ["[ sep ]"])
 
 

@@ -52,20 +52,32 @@ class Embedder:
             readings.append(Reading(tokens if self._runtime.program.encodes else tokens[: wanted.stop], wanted))
         return readings
 
-    def pairs(self, query: str, documents: Sequence[str], *, truncate: bool = False) -> list[Reading]:
+    def pairs(
+        self, query: str, documents: Sequence[str], field: str = "documents", *, truncate: bool = False
+    ) -> list[Reading]:
+        self.check_query(query)
+        readings = []
+        for index, document in enumerate(documents):
+            with naming(f"{field}[{index}]"):
+                if not isinstance(document, str) or not document:
+                    raise InputError("it is empty" if document == "" else "it must be a text")
+                first, second = self._runtime.tokenizer.encode_pair(query, document)
+                tokens = self._fitted(first + second, truncate)
+            readings.append(Reading(tokens, range(1), len(first)))
+        return readings
+
+    def check_query(self, query: str) -> None:
+        """A query is never cut, so it must leave room for a token of a document."""
         if not self.can_rank:
             raise InputError("this model does not rank documents: that takes a cross-encoder of the BERT family")
         if not isinstance(query, str) or not query:
             raise InputError("query must be a text that is not empty")
-        readings = []
-        for index, document in enumerate(documents):
-            with naming(f"documents[{index}]"):
-                if not isinstance(document, str) or not document:
-                    raise InputError("it is empty" if document == "" else "it must be a text")
-                first, second = self._runtime.tokenizer.encode_pair(query, document)
-                tokens = self._fitted(first + second, truncate and len(first) + 2 < self._runtime.n_ctx)
-            readings.append(Reading(tokens, range(1), len(first)))
-        return readings
+        with naming("query"):
+            size, most = sum(map(len, self._runtime.tokenizer.encode_pair(query, ""))), self._runtime.n_ctx
+            if size >= most:
+                raise ContextOverflowError(
+                    f"it has {size} tokens, and the maximum context length is {most} with a document"
+                )
 
     def vectors(self, readings: Sequence[Reading], norm: int = 2) -> Iterator[Floats | None]:
         """A vector for each input, or a matrix without pooling. None comes between two turns, where work can stop."""

@@ -158,6 +158,9 @@ def test_reranking(serve, encoder):
     reply = served.ask("/rerank", query="the river", texts=TEXTS, return_text=True)
     assert reply == [{"index": index, "score": scores[index], "text": TEXTS[index]} for index in best]
     assert "documents[1]" in served.post("/rerank", json={"query": "a", "documents": ["b", ""]}).text
+    for query, field in ("a", "texts"), ("", "query"), ("a " * 600, "query"):
+        error = served.post("/rerank", json={"query": query, "texts": ["b", ""]}).json()["error"]
+        assert (error["param"], error["message"][:5]) == (field, field)
 
 
 def test_t5(serve, encoder):

@@ -81,11 +81,18 @@ async def rerank(body: RerankRequest, client: Caller) -> Response:
     embedder = Embedder(client.runtime, scope=client.scope(body.lora))
     if not embedder.can_rank:
         raise ApiError(501, "this model does not rank documents: that takes a cross-encoder of the BERT family")
+    field = "texts" if body.texts else "documents"
     if not (texts := body.texts or [one if isinstance(one, str) else one.text for one in body.documents or ()]):
         raise ApiError(400, "documents must list at least one text", "documents")
-    scores, usage = await _run(
-        client, lambda: embedder.pairs(body.query, texts, truncate=body.truncate), embedder.scores, "documents"
-    )
+
+    def prepare() -> list[Reading]:
+        try:
+            embedder.check_query(body.query)
+        except InputError as error:
+            raise ApiError.of(error).about("query") from None
+        return embedder.pairs(body.query, texts, field, truncate=body.truncate)
+
+    scores, usage = await _run(client, prepare, embedder.scores, field)
     best = sorted(range(len(texts)), key=lambda index: -scores[index])[: body.top_n]
 
     def entry(index: int) -> Json:
