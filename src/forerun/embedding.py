@@ -13,6 +13,7 @@ from forerun.graph.ops import Floats
 from forerun.runtime import Runtime
 
 POOLINGS = "none", "mean", "cls", "last", "rank"  # in the order of their numbers in a file
+HIGHEST_NORM = 1024
 _INT16_RANGE = 32760
 
 
@@ -23,6 +24,8 @@ class Embedder:
         self._runtime, self._scope, program = runtime, scope, runtime.program
         if pooling is not None and str(pooling).lower() not in POOLINGS:
             raise InputError(f"pooling must be one of {', '.join(POOLINGS)}, not {pooling!r:.40}")
+        if str(pooling).lower() == "rank" and not self.can_rank:
+            raise InputError("pooling rank takes a cross-encoder of the BERT family, and this model is not one")
         stored = runtime.file.get(f"{runtime.file.architecture}.pooling_type", int, 0)
         usual = "rank" if self.can_rank else "mean" if program.encodes else "last"
         self.pooling = str(pooling).lower() if pooling else POOLINGS[stored] if 0 < stored < len(POOLINGS) else usual
@@ -81,8 +84,8 @@ class Embedder:
 
     def vectors(self, readings: Sequence[Reading], norm: int = 2) -> Iterator[Floats | None]:
         """A vector for each input, or a matrix without pooling. None comes between two turns, where work can stop."""
-        if not isinstance(norm, Integral) or not -1 <= norm <= 1024:
-            raise InputError(f"the norm must be a whole number from -1 to 1024, not {norm!r:.40}")
+        if not isinstance(norm, Integral) or not -1 <= norm <= HIGHEST_NORM:
+            raise InputError(f"the norm must be a whole number from -1 to {HIGHEST_NORM}, not {norm!r:.40}")
         for rows in self._read(readings, hidden=True):
             yield rows if rows is None else normalized(rows if self.pooling == "none" else rows.mean(axis=0), norm)
 

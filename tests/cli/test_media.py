@@ -80,3 +80,9 @@ def test_embed_ranks(forerun, encoder):
     scores = np.loadtxt(forerun(*command, "--query", "the river").stdout.splitlines(), np.float32)
     assert np.array_equal(scores, LLM(encoder("bert-ranker")).rerank("the river", TEXTS))
     assert "--query" in forerun(*command).stderr
+
+
+def test_embedding_options_that_cannot_work(forerun, encoder):
+    for command in "embed", "serve":
+        assert "from -1 to 1024" in forerun(command, "-m", "absent.gguf", "--embd-normalize", "2000").stderr
+    assert "takes a cross-encoder" in forerun("embed", "-m", encoder(), "-p", "a", "--pooling", "rank").stderr

@@ -15,13 +15,19 @@ from forerun.cli.options import add_backend_options, at_least, backend_options
 from forerun.cli.process import add_process_options, apply_process_options
 from forerun.cli.prompts import add_prompt_options, clean, decode_text, expand_escapes, read_prompt
 from forerun.drafting.options import DraftOptions
-from forerun.embedding import POOLINGS, Embedder
+from forerun.embedding import HIGHEST_NORM, POOLINGS, Embedder
 from forerun.errors import InputError
 from forerun.graph.ops import Floats
 from forerun.media.options import MediaOptions
 from forerun.runtime import Runtime
 
 log = logging.getLogger(__name__)
+
+
+def norm(text: str) -> int:
+    if not -1 <= int(text) <= HIGHEST_NORM:
+        raise argparse.ArgumentTypeError(f"must be from -1 to {HIGHEST_NORM}, not {text}")
+    return int(text)
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -31,7 +37,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add("-c", "--ctx-size", type=at_least(0), default=0, metavar="N", help="most tokens in an input (0: the model's)")
     add("--embd-separator", default="\n", metavar="TEXT", help="between inputs (a line break); blank ones are skipped")
     add("--pooling", type=str.lower, choices=POOLINGS, help="default: the model's")
-    add("--embd-normalize", type=at_least(-1), default=2, metavar="N", help="-1: none; 0: to 16 bits; or a p-norm (2)")
+    add("--embd-normalize", type=norm, default=2, metavar="N", help="-1: none; 0: to 16 bits; or a p-norm (2)")
     formats = "raw", "array", "json", "json+"
     add("--embd-output-format", choices=formats, default="raw", help="json+ adds cosine similarities (raw)")
     add("--truncate", action="store_true", help="cut an input that is too long")

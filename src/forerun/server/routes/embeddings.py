@@ -10,7 +10,7 @@ from fastapi.responses import Response
 from pydantic import AliasChoices, Field
 from pydantic_core import to_json
 
-from forerun.embedding import Embedder, normalized
+from forerun.embedding import HIGHEST_NORM, Embedder, normalized
 from forerun.engine.embedding import Reading
 from forerun.errors import InputError
 from forerun.graph.ops import Floats
@@ -33,7 +33,7 @@ class Inputs(Body):
 
 class EmbeddingRequest(Inputs):
     input: str | Mixed | list[str | Mixed] = Field(validation_alias=AliasChoices("input", "content"))
-    embd_normalize: Annotated[int, Field(ge=-1, le=1024)] | None = None
+    embd_normalize: Annotated[int, Field(ge=-1, le=HIGHEST_NORM)] | None = None
     encoding_format: Literal["float", "base64"] = "float"
     dimensions: Annotated[int, Field(ge=1)] | None = None
 
