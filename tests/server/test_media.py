@@ -165,5 +165,9 @@ def test_reranking(serve, encoder):
 
 def test_t5(serve, encoder):
     expected = LLM(encoder("t5")).generate(TEXTS, **GREEDY)
-    reply = serve(encoder("t5")).ask("/v1/completions", prompt=TEXTS, **GREEDY)
+    reply = (served := serve(encoder("t5"))).ask("/v1/completions", prompt=TEXTS, **GREEDY)
     assert [choice["text"] for choice in reply["choices"]] == [out.text for out in expected]
+    llm, messages = LLM(encoder("t5")), [{"role": "user", "content": TEXTS[0]}]
+    assert llm.chat(messages, **GREEDY).tokens == expected[0].tokens
+    reply = served.ask("/v1/chat/completions", messages=messages, **GREEDY)
+    assert reply["usage"]["prompt_tokens"] == len(llm.tokenize(TEXTS[0], add_special=True))

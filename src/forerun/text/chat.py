@@ -15,6 +15,9 @@ from forerun.text.messages import normalize
 from forerun.text.splicing import splice
 from forerun.text.tokenizer import Tokenizer
 
+# An encoder-decoder model knows no roles, and would repeat ChatML's markup in its answer.
+_BARE = "{{ messages | map(attribute='content') | join('\\n') }}{{ eos_token }}"
+
 
 class ChatTemplate:
     """A Jinja chat template. Further `variables`, such as `tools`, reach it under their names."""
@@ -26,9 +29,10 @@ class ChatTemplate:
 
     @classmethod
     def of(cls, file: GGUFFile, tokenizer: Tokenizer, override: str | None = None, sight: Sight | None = None) -> Self:
-        """The override, or the model's template, or ChatML marked `is_default`."""
+        """The override, or the model's template, or one marked `is_default`: ChatML, or for T5 the bare texts."""
         source = override or file.get("tokenizer.chat_template", str, "")
-        template = cls(tokenizer, CHATML if source in ("", "chatml") else source, sight)
+        default = _BARE if file.architecture == "t5" else CHATML
+        template = cls(tokenizer, CHATML if source == "chatml" else source or default, sight)
         template.is_default = not source
         return template
 
