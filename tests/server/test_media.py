@@ -139,6 +139,10 @@ def test_embeddings(serve, encoder):
         assert (response.status_code, cause in response.json()["error"]["message"]) == (status, True), response.text
 
 
+def test_a_mix_of_text_and_ids_is_named_by_its_index(serve, encoder):
+    assert "input[1]: token id" in serve(encoder()).post("/v1/embeddings", json={"input": ["a", ["a", 999]]}).text
+
+
 def test_a_vector_for_each_token(serve, tiny):
     served = serve(tiny(), "--pooling", "none")
     replies, expected = (

@@ -12,7 +12,7 @@ from pydantic_core import to_json
 
 from forerun.embedding import HIGHEST_NORM, Embedder, normalized
 from forerun.engine.embedding import Reading
-from forerun.errors import InputError
+from forerun.errors import InputError, naming
 from forerun.graph.ops import Floats
 from forerun.server.errors import ApiError
 from forerun.server.fields import Body, Count, LoraScale, Mixed
@@ -117,8 +117,12 @@ async def _embed(body: EmbeddingRequest, client: Client) -> tuple[list[Floats], 
     usual = -1 if embedder.pooling == "none" else client.settings.norm
     norm = usual if body.embd_normalize is None else body.embd_normalize
 
+    def unmixed(index: int, one: object) -> object:
+        with naming(f"input[{index}]"):
+            return client.service.tokenize(one, add_special=True) if _is_mixed(one) else one  # type: ignore[arg-type]
+
     def prepare() -> list[Reading]:
-        inputs = [client.service.tokenize(one, add_special=True) if _is_mixed(one) else one for one in several]  # type: ignore[arg-type]
+        inputs = [unmixed(*numbered) for numbered in enumerate(several)]
         readings = embedder.inputs(inputs, "input", truncate=body.truncate)
         rows = sum(len(reading.tokens) for reading in readings) if embedder.pooling == "none" else len(readings)
         if rows * width > MOST_VALUES:
