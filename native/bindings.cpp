@@ -97,18 +97,26 @@ std::vector<const Buffer*> buffers_of(Executor& e, const std::vector<int>& ids) 
     return buffers;
 }
 
-void append_observer(Executor& e, const std::vector<int>& ids, const nb::callable& observer) {
-    e.append("observe", [buffers = buffers_of(e, ids), observer](Step& step) {
+// Shows a Python function copies of some buffers' rows. With `out`, it returns the rows for that buffer.
+void append_call(Executor& e, const std::vector<int>& ids, const nb::callable& function, std::optional<int> out_id) {
+    Buffer* out = out_id ? &e.buffer(*out_id) : nullptr;
+    const auto call = [buffers = buffers_of(e, ids), function, out](Step& step) {
         const nb::gil_scoped_acquire locked;
+        const size_t rows = step.rows;
         nb::list copies;
         for (const Buffer* buffer : buffers) {
-            const size_t rows = step.rows, width = buffer->width;
-            copies.append(nb::ndarray<nb::numpy, float>(buffer->data, {rows, width}, {},
+            copies.append(nb::ndarray<nb::numpy, float>(buffer->data, {rows, static_cast<size_t>(buffer->width)}, {},
                                                         {static_cast<int64_t>(buffer->stride), 1})
                               .cast(nb::rv_policy::copy));
         }
-        observer(*copies);
-    });
+        const nb::object result = function(*copies);
+        if (!out) return;
+        const auto values = nb::cast<Vector>(result);
+        require(values.size() == rows * out->width, "a call returned rows of the wrong size");
+        for (int row = 0; row < step.rows; ++row)
+            std::copy_n(values.data() + static_cast<size_t>(row) * out->width, out->width, out->row(row));
+    };
+    e.append("call", call, out != nullptr);
 }
 
 void append_attention(Executor& e, int query, int layer, float scale, int window, float cap,
@@ -231,7 +239,7 @@ NB_MODULE(_native, m) {
              })
         .def("columns", [](Executor& e, int x, int first, int size, int period,
                            int out) { e.append("columns", columns(e.buffer(x), first, size, period, e.buffer(out))); })
-        .def("observe", append_observer)
+        .def("call", append_call, nb::arg(), nb::arg(), nb::arg().none())
         .def("select_outputs", &Executor::select_outputs)
         .def("hidden", &Executor::append_hidden)
         .def_prop_ro("page_bytes", &Executor::page_bytes)

@@ -86,8 +86,8 @@ class Executor:
     def apply(self, x: int, function: _Function, out: int, /) -> None: ...
     def gated(self, gate: int, up: int, function: _Function, out: int, /) -> None: ...
     def columns(self, x: int, first: int, size: int, period: int, out: int, /) -> None: ...
-    def observe(self, buffers: Sequence[int], observer: Callable[..., None], /) -> None:
-        """At this point of each step, calls `observer` with a copy of each buffer's rows."""
+    def call(self, buffers: Sequence[int], function: Callable[..., object], out: int | None, /) -> None:
+        """At this point of each step, calls `function` with a copy of each buffer's rows. It returns those of `out`."""
     def select_outputs(self, buffers: Sequence[int], vocab_size: int, /) -> int:
         """Later operations see only the output rows of these buffers. Returns the buffer for the logits."""
     def hidden(self, buffer: int, /) -> None:

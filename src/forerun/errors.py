@@ -24,6 +24,10 @@ class UnsupportedInputError(InputError):
     """The input is of a kind that no model takes yet, such as audio."""
 
 
+class DeviceError(ForerunError):
+    """A device is missing, too small, or has failed."""
+
+
 class CacheFullError(ForerunError):
     """The KV pool has no room. Nothing has changed: release a sequence and try again."""
 

@@ -104,6 +104,8 @@ class LLM:
         mmproj: ModelName | bool = True,
         image_min_tokens: int | None = None,
         image_max_tokens: int | None = None,
+        device: str | None = None,
+        n_gpu_layers: int | None = None,
     ) -> None:
         """`model` is a GGUF file, a Hugging Face folder or `org/repo[:QUANT]`. `cache_ram` is in MiB."""
         options = BackendOptions(
@@ -115,6 +117,8 @@ class LLM:
             value_type=str(cache_type_v).lower(),
             cache_bytes=None if cache_ram is None else whole("cache_ram", cache_ram, 1) << 20,
             repack=None if repack is None else bool(repack),
+            device=device,
+            device_layers=None if n_gpu_layers is None else whole("n_gpu_layers", n_gpu_layers, -1),
         )
         static, dynamic = (Path(path) if path else None for path in (lookup_cache_static, lookup_cache_dynamic))
         drafting = DraftOptions(draft, whole("draft_max", draft_max, 0), draft_model, static, dynamic)

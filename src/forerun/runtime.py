@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from forerun import hub, models
-from forerun.backends.cpu import CpuBackend
+from forerun.backends.choice import choose_device, open_backend
 from forerun.backends.resources import free_memory
 from forerun.drafting.auto import AutoDrafts
 from forerun.drafting.ngram_cache import NgramDrafts
@@ -67,6 +67,7 @@ class Runtime:
             from forerun.text.sandbox import SandboxedTemplate
 
             SandboxedTemplate(self._chat_template)  # a mistake in it shows before the model loads
+        device = choose_device(options)
         self.file = GGUFFile(hub.resolve(model))
         architecture = models.load(self.file, adjustments, options.n_ctx)
         self.program, self.trained_context = architecture.program(), architecture.context_length
@@ -89,7 +90,7 @@ class Runtime:
             options = replace(options, cache_bytes=options.cache_bytes - options.cache_bytes // _DRAFT_POOL_PART)
         n_ctx = options.n_ctx or min(self.trained_context, positions)
         at_once = n_ctx if self.program.encodes else self.vision.rows_at_once if self.vision else 1
-        self.backend = CpuBackend(self.program, replace(options, step_rows=max(options.step_rows, at_once)))
+        self.backend = open_backend(self.program, replace(options, step_rows=max(options.step_rows, at_once)), device)
         pool = self.backend.page_count * PAGE_TOKENS
         if options.n_ctx > pool:
             raise InputError(
@@ -211,7 +212,7 @@ class Runtime:
             pool = (options.cache_bytes or free_memory() // 2) // _DRAFT_POOL_PART
             small = Runtime(
                 drafting.model,
-                replace(options, n_ctx=0, cache_bytes=pool),
+                replace(options, n_ctx=0, cache_bytes=pool, device="none"),
                 DraftOptions("off"),
                 media=MediaOptions(False),
             )

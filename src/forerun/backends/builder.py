@@ -3,9 +3,8 @@
 import numpy as np
 
 from forerun import _native
-from forerun.backends.fusion import ExpertProducts, Products, Stage, fuse, results
+from forerun.backends.fusion import ExpertProducts, Products, Stage, fuse, profile_name, results, weights_of
 from forerun.backends.weights import Matrices
-from forerun.formats.gguf import Tensor
 from forerun.graph import ops
 from forerun.graph.backend import BackendOptions, Observer
 from forerun.graph.ops import Floats, Op
@@ -52,7 +51,7 @@ class Builder:
                 self._append_products(stage)
             case ExpertProducts(result, product, gate, function):
                 ups, gating = ((self._matrices.experts(op), op.bias) if op else ([], None) for op in (product, gate))
-                name = _name(_weights(stage))
+                name = profile_name(stage)
                 executor.expert_product(name, at[product.x], at[product.route], ups, gating, function, at[result])
             case ops.Embed(table, scale, first):
                 executor.embed(self._matrices[table], scale, first, at[stage])
@@ -92,6 +91,8 @@ class Builder:
                 executor.gated(at[gates], at[up], function, at[stage])
             case ops.Add(left, right):
                 executor.add(at[left], at[right], at[stage])
+            case ops.Call(_, _, callback):
+                executor.call([at[value] for value in stage.inputs], callback, at[stage])
             case _:
                 raise NotImplementedError(type(stage).__name__)
 
@@ -115,12 +116,12 @@ class Builder:
             for p in stage.projections
         ]
         norm = _fields(stage.norm) if stage.norm else None
-        self._executor.matmul(_name(_weights(stage)), at[stage.x], norm, projections)
+        self._executor.matmul(profile_name(stage), at[stage.x], norm, projections)
 
     def _observe(self, stage: Stage, observer: Observer) -> None:
         if not isinstance(stage, Products | ExpertProducts):
             return
-        weights = _weights(stage)
+        weights = weights_of(stage)
 
         def show(x: Floats, routes: Floats | None = None) -> None:
             experts = None
@@ -132,12 +133,13 @@ class Builder:
                 observer(weight, x, experts)
 
         inputs = [stage.x] if isinstance(stage, Products) else stage.inputs
-        self._executor.observe([self._buffers[value] for value in inputs], show)
+        self._executor.call([self._buffers[value] for value in inputs], show, None)
 
 
 def _needs_all_rows(stage: Stage) -> bool:
     within_span = isinstance(stage, ops.Attention) and stage.reach == "span"
-    return within_span or isinstance(stage, ops.Embed | ops.Given | ops.Cells | ops.Convolution | ops.DeltaRule)
+    mixing = ops.Embed | ops.Given | ops.Cells | ops.Convolution | ops.DeltaRule | ops.Call
+    return within_span or isinstance(stage, mixing)
 
 
 def _takes_a_buffer(value: Op) -> bool:
@@ -146,13 +148,3 @@ def _takes_a_buffer(value: Op) -> bool:
 
 def _fields(norm: ops.Norm) -> tuple[Floats, float, bool, Floats | None]:
     return norm.weight, norm.epsilon, norm.centred, norm.bias
-
-
-def _weights(stage: Products | ExpertProducts) -> list[Tensor]:
-    parts = stage.projections if isinstance(stage, Products) else [stage]
-    return list(dict.fromkeys(op.weight for part in parts for op in (part.gate, part.product) if op))
-
-
-def _name(weights: list[Tensor]) -> str:
-    """What a profile calls a stage."""
-    return "+".join(weight.name.removesuffix(".weight").rpartition(".")[2] for weight in weights)

@@ -12,12 +12,12 @@ from forerun.backends.builder import Builder
 from forerun.backends.resources import free_memory, usable_cores
 from forerun.errors import InputError
 from forerun.graph import ops
-from forerun.graph.backend import PAGE_TOKENS, BackendOptions, pages_for
+from forerun.graph.backend import BackendOptions, pages_for
 from forerun.graph.batch import EMBEDDED, Batch, Span
 from forerun.graph.ops import Floats
 from forerun.graph.program import Program
 
-_MOST_PAGES, _MOST_SLOTS = 1 << 18, 128
+MOST_PAGES, _MOST_SLOTS = 1 << 18, 128
 _STATE_PART = 4  # recurrent states take a quarter of the cache, but two slots at least
 _PROMPT_ROWS = 32  # a larger step is bound by arithmetic, not by memory
 _REVISION = (
@@ -27,7 +27,10 @@ _EMPTY = np.empty(0, np.float32)
 
 
 class CpuBackend:
-    def __init__(self, program: Program, options: BackendOptions) -> None:
+    def __init__(
+        self, program: Program, options: BackendOptions, most_pages: int = MOST_PAGES, bytes_elsewhere: int = 0
+    ) -> None:
+        """A device that has other layers limits the pages, and holds `bytes_elsewhere` of each."""
         self.kernel_set = os.environ.get("FORERUN_ISA", "").strip().lower() or _native.kernel_sets()[-1]
         self.threads = options.threads or usable_cores()
         self.arithmetic = f"cpu {_REVISION} {options.key_type} {options.value_type}"
@@ -40,8 +43,8 @@ class CpuBackend:
         except ValueError as error:
             raise InputError(str(error)) from None
 
-        page_bytes, state_bytes = max(self.executor.page_bytes, 1), self.executor.state_bytes
-        self.token_bytes = page_bytes // PAGE_TOKENS
+        self.page_bytes, self.description = self.executor.page_bytes, f"CPU {self.kernel_set}"
+        page_bytes, state_bytes = max(self.page_bytes + bytes_elsewhere, 1), self.executor.state_bytes
         room = free_memory() // 2 if options.cache_bytes is None else options.cache_bytes
         self.slot_count = min(max(room // _STATE_PART // state_bytes, 2), _MOST_SLOTS) if state_bytes else 0
         pages = (room - self.slot_count * state_bytes) // page_bytes
@@ -50,11 +53,17 @@ class CpuBackend:
         if pages < 1:
             needs = "one page and two recurrent states, which take" if state_bytes else "one page, which takes"
             raise InputError(f"the KV cache is too small for {needs} {(page_bytes + 2 * state_bytes) / 2**20:.1f} MiB")
-        self.page_count = min(pages, _MOST_PAGES)
+        self.page_count = min(pages, most_pages)
         self.executor.allocate(self.page_count, max(self.slot_count, 1))
 
     def threads_for(self, rows: int) -> int:
         return self._batch_threads if rows > _PROMPT_ROWS else self.threads
+
+    def measure_limits(self) -> tuple[float, float]:
+        return self.executor.measure_limits()
+
+    def take_profile(self) -> dict[str, float]:
+        return self.executor.take_profile()
 
     def run(self, batch: Batch, *, hidden: bool = False) -> Floats:
         tokens: list[int] = []
@@ -84,8 +93,11 @@ class CpuBackend:
     def state(self, slot: int) -> NDArray[np.uint8]:
         return self.executor.state(slot)
 
-    def page(self, index: int) -> NDArray[np.uint8]:
-        return self.executor.page(index)
+    def read_page(self, index: int) -> NDArray[np.uint8]:
+        return self.executor.page(index).copy()
+
+    def write_page(self, index: int, content: NDArray[np.uint8]) -> None:
+        self.executor.page(index)[:] = content
 
     def move_cells(self, pages: Sequence[int], source: int, target: int, deltas: Sequence[int]) -> None:
         for layer, cells in enumerate(self._program.cells):

@@ -1,8 +1,9 @@
-"""Groups a program's ops into the stages that the CPU runs. Fusing saves passes over memory, and changes no bit."""
+"""Groups a program's ops into the stages that a backend runs. Fusing saves passes over memory, and changes no bit."""
 
 from collections import defaultdict
 from dataclasses import dataclass
 
+from forerun.formats.gguf import Tensor
 from forerun.graph.ops import Add, Apply, ExpertMatMul, Function, Gated, MatMul, Norm, Op
 from forerun.graph.program import Program
 
@@ -54,6 +55,15 @@ def results(stage: Stage) -> list[Op]:
     if isinstance(stage, Products):
         return [projection.result for projection in stage.projections]
     return [stage.result if isinstance(stage, ExpertProducts) else stage]
+
+
+def weights_of(stage: Products | ExpertProducts) -> list[Tensor]:
+    parts = stage.projections if isinstance(stage, Products) else [stage]
+    return list(dict.fromkeys(op.weight for part in parts for op in (part.gate, part.product) if op))
+
+
+def profile_name(stage: Products | ExpertProducts) -> str:
+    return "+".join(weight.name.removesuffix(".weight").rpartition(".")[2] for weight in weights_of(stage))
 
 
 def fuse(program: Program, *, norms: bool = True) -> list[Stage]:

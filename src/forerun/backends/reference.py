@@ -51,6 +51,7 @@ class ReferenceBackend:
         for op in program.ops:
             if isinstance(op, ops.Cells | ops.Convolution | ops.DeltaRule):
                 self._columns[op] = slice(width, width := width + sum(value.width for value in op.inputs))
+        self.page_bytes = 4 * PAGE_TOKENS * width
         self._pages: dict[int, Floats] = defaultdict(lambda: np.zeros((PAGE_TOKENS, width), np.float32))
 
     def run(self, batch: Batch, *, hidden: bool = False) -> Floats:
@@ -75,8 +76,11 @@ class ReferenceBackend:
     def copy_page(self, source: int, target: int) -> None:
         self._pages[target] = self._pages[source].copy()
 
-    def page(self, index: int) -> NDArray[np.uint8]:
-        return self._pages[index].reshape(-1).view(np.uint8)
+    def read_page(self, index: int) -> NDArray[np.uint8]:
+        return self._pages[index].flatten().view(np.uint8)
+
+    def write_page(self, index: int, content: NDArray[np.uint8]) -> None:
+        self._pages[index].flat = content.view(np.float32)
 
     def copy_state(self, source: int, target: int) -> None:
         raise IndexError("there are no slots")

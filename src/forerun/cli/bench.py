@@ -10,7 +10,7 @@ import statistics
 import sys
 import time
 from collections import Counter
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import product
 from typing import Any
 
@@ -21,6 +21,7 @@ from forerun.cli.options import add_backend_options, at_least, backend_options, 
 from forerun.drafting.options import DraftOptions
 from forerun.engine.sequence import Sequence
 from forerun.errors import InputError
+from forerun.graph.backend import PAGE_TOKENS
 from forerun.graph.ops import ExpertMatMul, MatMul
 from forerun.runtime import Runtime
 
@@ -80,8 +81,8 @@ def _run_tests(args: argparse.Namespace) -> list[dict[str, Any]]:
     if not tests:
         raise InputError("there is nothing to measure: -p, -n and --rows are all 0")
     n_ctx = max(test.depth + test.size for test in tests)
-    runtime = Runtime(args.model, backend_options(args, n_ctx), DraftOptions("off"))
-    limits = runtime.backend.executor.measure_limits()
+    runtime = Runtime(args.model, replace(backend_options(args, n_ctx), profile=args.profile), DraftOptions("off"))
+    limits = runtime.backend.measure_limits()
     for depth in dict.fromkeys(args.n_depth):
         _measure(runtime, [test for test in tests if test.depth == depth], args.repetitions)
     return [_record(runtime, test, *limits) for test in tests]
@@ -108,7 +109,7 @@ def _measure(runtime: Runtime, tests: list[_Test], repetitions: int) -> None:
                 runtime.engine.runner.cache.reserve(
                     {(sequence := context.fork(start)): depth + 1}
                 )  # copies are untimed
-                runtime.backend.executor.take_profile()
+                runtime.backend.take_profile()
                 started = time.perf_counter()
                 if test.kind == "tg":
                     for _ in range(test.size if repetition else 1):
@@ -118,7 +119,7 @@ def _measure(runtime: Runtime, tests: list[_Test], repetitions: int) -> None:
                 seconds = time.perf_counter() - started
                 context.release(sequence)
                 if repetition:
-                    native = runtime.backend.executor.take_profile()
+                    native = runtime.backend.take_profile()
                     test.seconds.append(seconds)
                     test.profile.update(native | {"python": seconds - sum(native.values())})
                     test.fingerprint = hashlib.sha256(logits[-1]).hexdigest()[:8]
@@ -136,7 +137,7 @@ def _record(runtime: Runtime, test: _Test, read_rate: float, multiply_rate: floa
     steps, outputs = (test.size if test.kind == "tg" else 1), (1 if test.kind == "pp" else test.size)
     cached_tokens = test.depth + (test.size / 2 if test.kind == "tg" else 0)
     step_bytes = sum(share * weight.data.size for weight, share in (*used, (head, 1)))
-    step_bytes += cached_tokens * runtime.backend.token_bytes
+    step_bytes += cached_tokens * runtime.backend.page_bytes / PAGE_TOKENS
     multiplies = test.size * sum(share * math.prod(weight.shape) for weight, share in used)
     multiplies += outputs * math.prod(head.shape)
     seconds, rates = statistics.median(test.seconds), [test.size / seconds for seconds in test.seconds]
@@ -145,7 +146,7 @@ def _record(runtime: Runtime, test: _Test, read_rate: float, multiply_rate: floa
         "model_type": runtime.file.path.stem,
         "model_size": sum(tensor.data.size for tensor in runtime.file.tensors.values()),
         "model_n_params": sum(math.prod(tensor.shape) for tensor in runtime.file.tensors.values()),
-        "backends": f"CPU {runtime.backend.kernel_set}",
+        "backends": runtime.backend.description,
         "n_threads": runtime.backend.threads_for(min(test.size // steps, runtime.engine.runner.step_rows)),
         "test": test.name,
         "n_prompt": test.size * (test.kind == "pp"),
@@ -167,7 +168,8 @@ def _record(runtime: Runtime, test: _Test, read_rate: float, multiply_rate: floa
 
 def _print_tables(records: list[dict[str, Any]], profile: bool) -> None:
     limits = records[0]["read_limit"] / 1e9, records[0]["multiply_limit"] / 1e9
-    log.info("limits: reads of %.1f GB/s, %.0f G 8-bit multiply-adds a second", *limits)
+    kind = "int8" if records[0]["backends"].startswith("CPU") else "float"
+    log.info("limits: reads of %.1f GB/s, %.0f G %s multiply-adds a second", *limits, kind)
     single = {record["n_depth"]: record["step_ms"] for record in records if record["n_rows"] == 1}
     rows = [
         {
@@ -181,7 +183,7 @@ def _print_tables(records: list[dict[str, Any]], profile: bool) -> None:
             "ms/step": f"{record['step_ms']:.2f}",
             "in single steps": f"{record['step_ms'] / one:.2f}" if (one := single.get(record["n_depth"])) else "",
             "of read limit": f"{record['read_share']:.0%}",
-            "of int8 peak": f"{record['multiply_share']:.0%}",
+            f"of {kind} peak": f"{record['multiply_share']:.0%}",
             "logits": record["fingerprint"],
         }
         for record in records
@@ -191,7 +193,7 @@ def _print_tables(records: list[dict[str, Any]], profile: bool) -> None:
         print()
         _print_table(
             [
-                {"operation": name} | {record["test"]: f"{record['profile'][name]:.1%}" for record in records}
+                {"operation": name} | {record["test"]: f"{record['profile'].get(name, 0):.1%}" for record in records}
                 for name in records[0]["profile"]
             ]
         )

@@ -8,10 +8,10 @@ from typing import Any
 
 # For each reason, the flags without a value and those with one.
 _WITHOUT_EFFECT = {
-    "forerun runs on the CPU": (
+    "whole layers go to one device; see --device and -ngl": (
         "-kvo --kv-offload -nkvo --no-kv-offload --no-host -cmoe --cpu-moe --op-offload --no-op-offload "
         "-bs --backend-sampling",
-        "-ngl --gpu-layers --n-gpu-layers -dev --device -ot --override-tensor -ncmoe --n-cpu-moe -sm --split-mode "
+        "-ot --override-tensor -ncmoe --n-cpu-moe -sm --split-mode "
         "-ts --tensor-split -mg --main-gpu -fitt --fit-target -fitc --fit-ctx",
     ),
     "there is one attention kernel, on a paged cache": ("--swa-full", "-dt --defrag-thold -np --parallel"),
@@ -37,7 +37,7 @@ _WITHOUT_EFFECT = {
 }
 _OPTIONAL_VALUE = {
     "-fa --flash-attn": "there is one attention kernel, on a paged cache",
-    "-fit --fit": "forerun runs on the CPU",
+    "-fit --fit": "without -ngl, as many layers go to the device as fit",
     "--log-colors": "the log has one level and one format",
 }
 _REFUSED = {
@@ -47,7 +47,6 @@ _REFUSED = {
     "--yarn-ext-factor": "use --rope-scaling yarn or linear",
     "--reasoning-budget --reasoning-budget-message": "use --reasoning off, or -n",
     "-cl --cache-list": "use `forerun models list`",
-    "--list-devices": "forerun runs on the CPU",
     "--license": "forerun has the MIT licence",
     "--completion-bash": "there is no completion script",
     "--usage": "use --help",

@@ -1,6 +1,7 @@
 """Options that several commands share, in llama.cpp's spellings."""
 
 import argparse
+import sys
 from collections.abc import Callable
 from typing import TYPE_CHECKING, TypeVar
 
@@ -39,6 +40,23 @@ def list_of(item: Callable[[str], Item]) -> Callable[[str], list[Item]]:
     return values
 
 
+def _layer_count(text: str) -> int:
+    """llama.cpp spells `auto` as -1 too, and `all` as -2."""
+    number = {"auto": "-1", "all": "-2"}.get(text.lower(), text)
+    if not number.removeprefix("-").isdecimal() or len(number) > 9 or int(number) < -2:
+        raise argparse.ArgumentTypeError(f"must be a number of layers, all or auto, not {text:.40}")
+    return sys.maxsize if int(number) == -2 else int(number)
+
+
+class _ListDevices(argparse.Action):
+    def __call__(self, parser: argparse.ArgumentParser, *_: object) -> None:  # type: ignore[override]
+        from forerun.backends.choice import list_devices
+
+        for device in list_devices():
+            print(f"{device} ({device.memory >> 20:,} MiB, {device.handle.platform.name.strip()})")
+        parser.exit()
+
+
 def add_model_option(parser: argparse.ArgumentParser, *, required: bool = True, several: bool = False) -> None:
     parser.add_argument(
         *("-m", "--model", "-hf", "-hfr", "--hf-repo"),
@@ -67,6 +85,10 @@ def add_backend_options(parser: argparse.ArgumentParser, *, several: bool = Fals
         action=argparse.BooleanOptionalAction,
         help="keep the weights in memory in the kernels' layout (default: as many as fit)",
     )
+    add("-dev", "--device", metavar="NAME", help="opencl or opencl:N, to run layers there (none)")
+    layers = "-ngl", "--gpu-layers", "--n-gpu-layers"
+    add(*layers, type=_layer_count, metavar="N", help="layers on the device: a number, all, or auto for what fits (auto)")
+    add("--list-devices", action=_ListDevices, nargs=0, help="list the OpenCL devices, and exit")
     add("-nr", action="store_false", dest="repack", default=None, help=argparse.SUPPRESS)
 
 
@@ -83,4 +105,6 @@ def backend_options(args: argparse.Namespace, n_ctx: int) -> "BackendOptions":
         value_type=args.cache_type_v,
         cache_bytes=args.cache_ram and args.cache_ram << 20,
         repack=args.repack,
+        device=args.device,
+        device_layers=args.gpu_layers,
     )

@@ -103,7 +103,7 @@ class Lane:
             self.sequence = runner.cache.allocate(self.tokens[: swapped.length], self.scope)
             self.sequence.edited, self.sequence.lag, self._swapped = True, swapped.lag, None
             for page, content in zip(self.sequence.pages, swapped.pages, strict=True):
-                runner.backend.page(page)[:] = content
+                runner.backend.write_page(page, content)
         elif self.sequence not in runner.cache:
             # The last token is always evaluated, since logits are not kept.
             most = boundary(self.tokens, min(len(self.tokens) - 1, self.room, self.reusable))
@@ -135,7 +135,7 @@ class Lane:
         if sequence not in runner.cache:
             return
         if swap and sequence.edited:
-            pages = [runner.backend.page(page).copy() for page in sequence.pages[: pages_for(len(sequence))]]
+            pages = [runner.backend.read_page(page) for page in sequence.pages[: pages_for(len(sequence))]]
             self._swapped = _Swapped(len(sequence), sequence.lag, pages)
         runner.cache.publish(sequence, finished=True)
         runner.cache.release(sequence)

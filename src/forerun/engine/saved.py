@@ -3,7 +3,7 @@
 import logging
 import os
 import struct
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import BinaryIO, NamedTuple, Self
 
@@ -56,7 +56,7 @@ def write_state(path: Path, runner: Runner, identity: Identity, sequence: Sequen
         raise InputError("a sequence that holds embedding rows cannot be saved")
     backend, states = runner.backend, _states_to_save(runner, sequence)
     version = _WITH_CHUNKS if sequence.chunks else _WITH_STATES if backend.slot_count else _PAGES_ONLY
-    head = _HEADER.pack(_MAGIC, version, len(sequence), *identity.within(sequence.scope), backend.page(0).size)
+    head = _HEADER.pack(_MAGIC, version, len(sequence), *identity.within(sequence.scope), backend.page_bytes)
     head += _STATES.pack(len(states), backend.slot_count and backend.state(0).size) if version >= _WITH_STATES else b""
     head += _CHUNK_COUNT.pack(len(sequence.chunks)) if version >= _WITH_CHUNKS else b""
     head += np.maximum(sequence.tokens, EMBEDDED).astype("<i4").tobytes()
@@ -64,7 +64,7 @@ def write_state(path: Path, runner: Runner, identity: Identity, sequence: Sequen
     try:
         with replacing(path.resolve()) as partial, partial.open("wb") as file:
             _write_checked(file, [head])
-            _write_checked(file, (backend.page(page).data for page in sequence.pages[: pages_for(len(sequence))]))
+            _write_checked(file, (backend.read_page(page).data for page in sequence.pages[: pages_for(len(sequence))]))
             for length, state in states:
                 _write_checked(file, [_REACH.pack(state.firm, length), backend.state(state.slot).data])
     except OSError as error:
@@ -79,7 +79,7 @@ def read_state(path: Path, runner: Runner, identity: Identity, scope: Scope = EV
             sequence = runner.cache.allocate(tokens, scope)
             try:
                 if arithmetic == identity.within(scope).arithmetic:
-                    _read_checked(file, (runner.backend.page(page).data for page in sequence.pages))
+                    _read_checked(file, _filling(runner.backend, sequence.pages))
                     _read_states(file, runner, sequence, states)
                 elif tokens:
                     _log.warning("%s was saved with other settings or kernels; evaluating its tokens again", path)
@@ -182,6 +182,14 @@ def _read_states(file: BinaryIO, runner: Runner, sequence: Sequence, count: int)
         sequence.tokens, state.firm, state.end = tokens[:end], firm, end
         states.checkpoint(sequence)
     sequence.tokens = tokens
+
+
+def _filling(backend: Backend, pages: list[int]) -> Iterator[memoryview]:
+    """Each page gets what the buffer holds when the next is asked for."""
+    content = np.empty(backend.page_bytes, np.uint8)
+    for page in pages:
+        yield content.data
+        backend.write_page(page, content)
 
 
 def _recompute(runner: Runner, sequence: Sequence) -> None:

@@ -33,6 +33,9 @@ class BackendOptions:
     cache_bytes: int | None = None  # by default, half of the memory that is free once the weights are loaded
     repack: bool | None = None  # by default, as many weights as fit in memory
     observer: Observer | None = None
+    device: str | None = None  # none, opencl or opencl:N
+    device_layers: int | None = None  # how many go to the device; -1 or None for as many as fit, but -1 looks for one
+    profile: bool = False  # a device then times each kernel, which slows it
 
 
 class Backend(Protocol):
@@ -41,6 +44,9 @@ class Backend(Protocol):
     @property
     def page_count(self) -> int:
         """The pool's size. Pages are numbered from 0, and each holds PAGE_TOKENS tokens of every layer."""
+
+    @property
+    def page_bytes(self) -> int: ...
 
     @property
     def slot_count(self) -> int:
@@ -60,8 +66,24 @@ class Backend(Protocol):
     def state(self, slot: int) -> NDArray[np.uint8]:
         """A writable view of a slot's bytes."""
 
-    def page(self, index: int) -> NDArray[np.uint8]:
-        """A writable view of a page's bytes."""
+    def read_page(self, index: int) -> NDArray[np.uint8]:
+        """A copy of a page's bytes."""
+
+    def write_page(self, index: int, content: NDArray[np.uint8]) -> None: ...
 
     def move_cells(self, pages: Sequence[int], source: int, target: int, deltas: Sequence[int]) -> None:
         """Moves a cell for each delta from index `source` on down to `target`, and adds the delta to its position."""
+
+
+class MeasuredBackend(Backend, Protocol):
+    """What `forerun bench` asks besides."""
+
+    description: str
+
+    def threads_for(self, rows: int) -> int: ...
+
+    def measure_limits(self) -> tuple[float, float]:
+        """The bytes that it can read in a second, and the multiply-adds of the kind that its products make."""
+
+    def take_profile(self) -> dict[str, float]:
+        """The seconds that each operation took since the last call."""

@@ -193,6 +193,11 @@ class Batch:
             offset -= len(span.tokens)
         return view
 
+    def with_all_outputs(self) -> "Batch":
+        every = Batch(self._limits, self._capacity)
+        every._spans = tuple(replace(span, outputs=tuple(range(len(span.tokens)))) for span in self._spans)
+        return every
+
     def steps(self, rows: int) -> Iterator["Batch"]:
         """Views of `rows` entries, or as near to that as keeps together the entries that see each other."""
         uncut, length = list[range](), 0

@@ -4,6 +4,7 @@ An op stands for its result: one row of `width` floats for each token of a step.
 `backends/reference.py` defines what each one means.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
@@ -283,6 +284,18 @@ class Gated(Op):
 
     def __post_init__(self) -> None:
         self.width = self.up.width
+
+
+@dataclass(eq=False, repr=False)
+class Call(Op):
+    """Rows that a function makes, from those of `x` if there is one. It stands for layers that run on another device."""
+
+    x: Op | None
+    size: int
+    function: Callable[..., Floats]
+
+    def __post_init__(self) -> None:
+        self.width = self.size
 
 
 @dataclass(eq=False, repr=False)

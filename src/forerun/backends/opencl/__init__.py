@@ -1,0 +1,1 @@
+"""The OpenCL backend. Importing any module here needs the `opencl` extra."""
