@@ -87,7 +87,12 @@ def add_backend_options(parser: argparse.ArgumentParser, *, several: bool = Fals
     )
     add("-dev", "--device", metavar="NAME", help="opencl or opencl:N, to run layers there (none)")
     layers = "-ngl", "--gpu-layers", "--n-gpu-layers"
-    add(*layers, type=_layer_count, metavar="N", help="layers on the device: a number, all, or auto for what fits (auto)")
+    add(
+        *layers,
+        type=_layer_count,
+        metavar="N",
+        help="layers on the device: a number, all, or auto for what fits (auto)",
+    )
     add("--list-devices", action=_ListDevices, nargs=0, help="list the OpenCL devices, and exit")
     add("-nr", action="store_false", dest="repack", default=None, help=argparse.SUPPRESS)
 

@@ -63,7 +63,11 @@ def place(program: Program, device: Device, options: BackendOptions) -> Placemen
 
     left = defaultdict(list)
     for index in sorted(set(range(len(layers) - count, len(layers))) - chosen(count)):
-        why = f"the device has no kernel for {reasons[index]}" if index in reasons else "keys are shared with a layer there"
+        why = (
+            f"the device has no kernel for {reasons[index]}"
+            if index in reasons
+            else "keys are shared with a layer there"
+        )
         left[why].append("the head" if index == len(layers) - 1 else f"layer {index}")
     for why, names in left.items():
         listed = ", ".join(names).replace(", layer", ",").replace("layer", "layers" if len(names) > 1 else "layer")

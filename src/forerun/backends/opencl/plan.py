@@ -144,7 +144,9 @@ class Plan:
             case ops.Norm(x, weight, epsilon, centred, bias):
                 team, vectors = self._tuning.team, (self._constant(weight), self._constant(bias))
                 arguments = at[x], *vectors, len(weight), float(epsilon), int(centred), *out
-                self._launch("norm", _ROWS, arguments, lambda n: ("norm", (x.width // len(weight) * team, n), (team, 1)))
+                self._launch(
+                    "norm", _ROWS, arguments, lambda n: ("norm", (x.width // len(weight) * team, n), (team, 1))
+                )
             case ops.Rope(x, head_size, rotation):
                 self._rope(at[x], rotation, rotation.scale, head_size, out)
             case ops.Attention():
@@ -220,7 +222,9 @@ class Plan:
             self._at = {held: turns for held, turns in self._at.items() if isinstance(held, ops.Rotation)}
         return self._work
 
-    def _each(self, name: str, kernel: str, count: int, arguments: tuple[Argument, ...], code: Source = _ROWS) -> Launch:
+    def _each(
+        self, name: str, kernel: str, count: int, arguments: tuple[Argument, ...], code: Source = _ROWS
+    ) -> Launch:
         """A work-item for each of `count` things in each row."""
         items = self._tuning.items
         return self._launch(name, code, arguments, lambda rows: (kernel, (rounded(count, items), rows), (items, 1)))

@@ -29,4 +29,6 @@ def measure_limits(device: Device, queue: cl.CommandQueue, room: int) -> tuple[f
             times.append(time.perf_counter() - started)
         return min(times)
 
-    return data.size / seconds("read_memory", _READS), items * lanes * 8 * _MULTIPLIES / seconds("multiply", _MULTIPLIES)
+    return data.size / seconds("read_memory", _READS), items * lanes * 8 * _MULTIPLIES / seconds(
+        "multiply", _MULTIPLIES
+    )

@@ -1,0 +1,33 @@
+"""These tests run on the first OpenCL device, which in CI is PoCL's."""
+
+import functools
+
+import pytest
+
+from forerun.backends.choice import list_devices
+from forerun.errors import DeviceError
+
+
+@pytest.fixture(scope="session")
+def tuned():
+    """The first device, with the kernels of a GPU or of a CPU, whichever it is."""
+    try:
+        handle = list_devices()[0].handle
+    except DeviceError as error:
+        pytest.skip(str(error))
+    from forerun.backends.opencl import device as module
+
+    @functools.cache
+    def make(tuning="GPU", most_items=handle.max_work_group_size):
+        device = module.Device(0, handle)
+        device.tuning = getattr(module, tuning).within(most_items)
+        return device
+
+    return make
+
+
+@pytest.fixture(autouse=True)
+def device(tuned, monkeypatch):
+    """What `opencl` names: one with a GPU's kernels."""
+    monkeypatch.setattr("forerun.backends.opencl.device.devices", lambda: [tuned()])
+    return tuned()

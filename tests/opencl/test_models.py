@@ -1,0 +1,126 @@
+"""Whole models with none, some and all of their layers on the device."""
+
+from itertools import pairwise
+
+import numpy as np
+import pytest
+
+from forerun import LLM
+from tests.adapters import write_control_vector, write_lora
+from tests.checkpoints import FAMILIES, TEXT
+from tests.engine.test_drafting import Oracle
+from tests.engine.test_media import MESSAGES
+from tests.models import test_same_bits as same_bits
+from tests.models.test_same_bits import SAMPLED, TOKENS
+
+EXACT = {"cache_type_k": "f32", "cache_type_v": "f32", "n_ctx": 512, "draft": "off"}
+ON_THE_CPU = {"mixtral": 2, "qwen3moe": 2, "gemma4-moe": 2, "gpt-oss": 2, "qwen35": 2, "qwen35moe": 3}
+
+
+def assert_close(ours, expected, tolerance=1e-4):
+    np.testing.assert_allclose(ours, expected, atol=tolerance * np.abs(expected).max(), rtol=0)
+
+
+def offloaded(llm):
+    return tuple(map(int, llm._runtime.backend.description.split()[-2].split("/")))
+
+
+@pytest.mark.parametrize("family", [*FAMILIES, "refact"])
+def test_every_family_agrees_with_the_cpu(tiny, family):
+    model = tiny(family, "F32")
+    expected = LLM(model, **EXACT).logits(TOKENS[:150])
+    for layers in 1, 2, None:
+        llm = LLM(model, device="opencl", n_gpu_layers=layers, **EXACT)
+        assert_close(llm.logits(TOKENS[:150]), expected)
+    assert offloaded(llm)[1] - offloaded(llm)[0] == ON_THE_CPU.get(family, 0)
+
+
+@pytest.fixture(params=[("llama", 0), ("llama", 2), ("llama", 3), ("gemma4", 5), ("qwen35", 4)], ids=str)
+def load(request, tiny):
+    family, layers = request.param
+    usual = {"n_ctx": 512, "draft": "off", "device": "opencl", "n_gpu_layers": layers}
+    return lambda **options: LLM(tiny(family), **usual | options)
+
+
+def test_the_engines_equivalences(load, sampled, tmp_path):
+    expected = load().logits(TOKENS)
+    assert load(n_ubatch=7).logits(TOKENS[:150]).tobytes() == expected[:150].tobytes()
+    same_bits.test_batch_mates_and_the_choice_of_outputs(load, expected)
+    same_bits.test_prefix_reuse(load, expected, sampled)
+    same_bits.test_a_saved_state_serves_its_prompt_and_what_follows(load, tmp_path)
+    sampled.clear()
+    plain, rows = load().generate(TOKENS[:90], **SAMPLED).tokens, sampled[:]
+    for wrong_at in 2, None:
+        sampled.clear()
+        assert load(draft=Oracle(TOKENS[:90] + plain, wrong_at)).generate(TOKENS[:90], **SAMPLED).tokens == plain
+        assert sampled == rows
+
+
+@pytest.mark.parametrize("edit", [{"context_shift": True, "n_keep": 5}, {"grp_attn_n": 2, "grp_attn_w": 64}], ids=str)
+def test_cells_move_as_on_the_cpu(tiny, edit, sampled):
+    options = EXACT | {"n_ctx": 128 if "n_keep" in edit else 256, "n_ubatch": 33}
+    for where in {}, {"device": "opencl", "n_gpu_layers": 2}:
+        LLM(tiny(weights="F32"), **options, **where).generate(TOKENS[:120], **SAMPLED | edit | {"max_tokens": 20})
+    assert_close(*np.frombuffer(b"".join(sampled), np.float32).reshape(2, 20, -1))
+
+
+def test_a_state_saved_under_one_backend_resumes_under_another(tiny, tmp_path, caplog):
+    placements = [{}, {"device": "opencl"}, {"device": "opencl", "n_gpu_layers": 2}, {}]
+    for first, second in pairwise(placements):
+        with LLM(tiny(), **first).context() as context:
+            context.save(context.sequence(TOKENS[:100]), tmp_path / "state")
+        caplog.clear()
+        with (resumed := LLM(tiny(), **second)).context() as context:
+            assert len(context.load(tmp_path / "state")) == 100
+        out = resumed.generate(TOKENS[:101], **SAMPLED)
+        assert (out.timings.cache_n, out.tokens) == (
+            100,
+            LLM(tiny(), **second).generate(TOKENS[:101], **SAMPLED).tokens,
+        )
+        assert "evaluating its tokens again" in caplog.text
+
+
+def test_adapters(tiny, tmp_path):
+    model = tiny(weights="F32")
+    write_lora(tmp_path / "lora", model, 0.1, ("attn_q", "ffn_gate", "ffn_down", "output"))
+    options = EXACT | {"lora": {tmp_path / "lora": 0.5}}
+    options["control_vectors"] = write_control_vector(tmp_path / "vector", 2, 64, 0.5)
+    expected = LLM(model, **options).logits(TOKENS[:40])
+    for layers in 1, 2, 3:
+        assert_close(LLM(model, device="opencl", n_gpu_layers=layers, **options).logits(TOKENS[:40]), expected)
+
+
+@pytest.mark.parametrize("family", ["gemma3", "qwen3vl", "t5"])
+def test_images_and_encoded_texts(sighted, encoder, family, sampled):
+    """The CPU quantises its activations, and a device does not."""
+    for where in {}, {"device": "opencl"}, {"device": "opencl", "n_gpu_layers": 2}:
+        llm = LLM(encoder(family) if family == "t5" else sighted(family), **EXACT, **where)
+        llm.generate(TEXT, max_tokens=1) if family == "t5" else llm.chat(MESSAGES, max_tokens=1)
+        assert_close(*(np.frombuffer(row, np.float32) for row in (sampled[-1], sampled[0])), 0.05)
+
+
+def test_embedding_and_reranking(encoder, tiny):
+    texts = [TEXT, "Hello", TEXT[:50]]
+    for model in encoder("bert"), encoder("bert-ranker"), tiny():
+        expected = LLM(model).embed(texts, pooling="mean")
+        for layers in 1, 2, None:
+            llm = LLM(model, device="opencl", n_gpu_layers=layers)
+            assert_close(ours := llm.embed(texts, pooling="mean"), expected, 0.05)
+            assert llm.embed(texts[1], pooling="mean").tobytes() == ours[1].tobytes()
+    scores = [LLM(encoder("bert-ranker"), device=name).rerank("Hello", texts) for name in ("opencl", "none")]
+    assert_close(*scores, 0.05)
+
+
+def test_a_step_is_one_upload_and_one_download_and_waits_once(tiny, monkeypatch):
+    import pyopencl as cl
+
+    llm, seen, copy, finish = LLM(tiny(), device="opencl", draft="off"), [], cl.enqueue_copy, cl.CommandQueue.finish
+
+    def noted(queue, target, source, *, is_blocking, **offsets):
+        seen.append("wait" if is_blocking else "down" if isinstance(target, np.ndarray) else "up")
+        return copy(queue, target, source, is_blocking=is_blocking, **offsets)
+
+    monkeypatch.setattr(cl, "enqueue_copy", noted)
+    monkeypatch.setattr(cl.CommandQueue, "finish", lambda queue: seen.append("wait") or finish(queue))
+    llm.generate(TOKENS[:100], max_tokens=3, ignore_eos=True)
+    assert seen == ["up", "down", "wait"] * 3
