@@ -89,9 +89,9 @@ def test_every_flag_of_llama_completion_is_known(llama_cpp):
 
 
 def test_a_flag_without_effect_is_named(forerun, tiny):
-    result = forerun("run", "-m", tiny(), "-no-cnv", "-p", "a", "-n", 1, "-ngl", 99, "-fa", "--mlock")
+    result = forerun("run", "-m", tiny(), "-no-cnv", "-p", "a", "-n", 1, "-sm", "row", "-fa", "--mlock")
     assert result.returncode == 0
-    assert all(f"{flag} has no effect" in result.stderr for flag in ("-ngl", "-fa", "--mlock"))
+    assert all(f"{flag} has no effect" in result.stderr for flag in ("-sm", "-fa", "--mlock"))
 
 
 def test_values_may_begin_with_a_dash_and_flags_may_have_underscores(forerun, tiny):
@@ -114,7 +114,7 @@ def test_the_budget_of_a_single_turn_is_the_replys(forerun, tiny, typed):
 
 def test_the_log_can_be_silenced_or_copied(forerun, tiny, tmp_path, monkeypatch):
     monkeypatch.setenv("LLAMA_ARG_N_PREDICT", "2")
-    common = "run", "-m", tiny(), "-no-cnv", "-p", "a", "-n", 1, "-ngl", 99
+    common = "run", "-m", tiny(), "-no-cnv", "-p", "a", "-n", 1, "-sm", "row"
     copied = forerun(*common, "--log-file", tmp_path / "log")
     assert forerun(*common, "--log-disable").stderr == ""
     assert "LLAMA_ARG_N_PREDICT has no effect" in copied.stderr == (tmp_path / "log").read_text()

@@ -67,7 +67,8 @@ def test_cells_move_as_on_the_cpu(tiny, edit, sampled):
 def test_a_state_saved_under_one_backend_resumes_under_another(tiny, tmp_path, caplog):
     placements = [{}, {"device": "opencl"}, {"device": "opencl", "n_gpu_layers": 2}, {}]
     for first, second in pairwise(placements):
-        with LLM(tiny(), **first).context() as context:
+        (saving := LLM(tiny(), **first)).generate(TOKENS[:101], max_tokens=1)
+        with saving.context() as context:
             context.save(context.sequence(TOKENS[:100]), tmp_path / "state")
         caplog.clear()
         with (resumed := LLM(tiny(), **second)).context() as context:

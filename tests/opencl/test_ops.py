@@ -77,7 +77,9 @@ def test_a_matrix_that_no_buffer_holds_and_outputs_in_pieces(device, monkeypatch
 @pytest.mark.parametrize(("tuning", "most_items"), [("GPU", 4096), ("CPU", 4096), ("GPU", 12)])
 def test_the_ops_of_single_rows(tuned, tuning, most_items):
     x, y, one = ops.Given(0, 45), ops.Given(45, 45), ops.Given(90, 1)
-    functions = [Function(name, 0.7) for name in "silu gelu exact_gelu relu sigmoid soft_cap clamp scale".split()]
+    functions = [
+        Function(name, 0.7) for name in ["silu", "gelu", "exact_gelu", "relu", "sigmoid", "soft_cap", "clamp", "scale"]
+    ]
     frequencies, square = np.abs(floats(6)), matrix("F32", 45, 45)
     results = [
         *(ops.Apply(x, function) for function in functions),

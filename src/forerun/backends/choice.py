@@ -31,7 +31,8 @@ def choose_device(options: BackendOptions) -> "Device | None":
             if found and found.is_cpu:
                 raise DeviceError("OpenCL has no GPU here")
         except DeviceError as error:
-            return _log.warning("all layers stay on the CPU: %s", error)
+            _log.warning("all layers stay on the CPU: %s", error)
+            return None
         return found
     if (name := str(options.device).strip().lower()) in ("none", "cpu"):
         return None

@@ -80,7 +80,7 @@ class ReferenceBackend:
         return self._pages[index].flatten().view(np.uint8)
 
     def write_page(self, index: int, content: NDArray[np.uint8]) -> None:
-        self._pages[index].flat = content.view(np.float32)
+        self._pages[index][:] = content.view(np.float32).reshape(self._pages[index].shape)
 
     def copy_state(self, source: int, target: int) -> None:
         raise IndexError("there are no slots")

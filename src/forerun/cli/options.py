@@ -49,7 +49,7 @@ def _layer_count(text: str) -> int:
 
 
 class _ListDevices(argparse.Action):
-    def __call__(self, parser: argparse.ArgumentParser, *_: object) -> None:  # type: ignore[override]
+    def __call__(self, parser: argparse.ArgumentParser, *_: object) -> None:
         from forerun.backends.choice import list_devices
 
         for device in list_devices():

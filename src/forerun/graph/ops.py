@@ -288,7 +288,7 @@ class Gated(Op):
 
 @dataclass(eq=False, repr=False)
 class Call(Op):
-    """Rows that a function makes, from those of `x` if there is one. It stands for layers that run on another device."""
+    """Rows that a function makes, from those of `x` if there is one. It stands for layers on another device."""
 
     x: Op | None
     size: int

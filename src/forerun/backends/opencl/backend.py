@@ -34,7 +34,7 @@ class OpenClBackend:
         on_cpu, self._parts = split(program, placement.offloaded, lambda *given: call()(*given))  # type: ignore[misc]
         self._ends_on_device = self._parts[-1].program.ops[-1] is program.ops[-1]
         self._plan = plan = Plan(device, self._parts, options)
-        self._pools = list(plan.pools.values())
+        self._pools = list(plan.store.pools.values())
         self._spans: list[Span] = []  # of the step that is running
 
         self._own_bytes = sum(pool.page_bytes for pool in self._pools)
@@ -58,7 +58,7 @@ class OpenClBackend:
             for pool in self._pools:
                 pool.memory.resize(self.page_count * pool.page_bytes)
             # A CPU device's pages are the system's, which come as zeros when they are first used.
-            for memory in [*plan.memories, *(pool.memory for pool in self._pools if not device.is_cpu)]:
+            for memory in [*plan.store.memories, *(pool.memory for pool in self._pools if not device.is_cpu)]:
                 memory.claim(self._queue.handle)
 
     def run(self, batch: Batch, *, hidden: bool = False) -> Floats:
@@ -119,7 +119,7 @@ class OpenClBackend:
         return self._cpu.threads_for(rows) if self._cpu else 1
 
     def measure_limits(self) -> tuple[float, float]:
-        taken = sum(memory.size for memory in self._plan.memories) + self.page_count * self._own_bytes
+        taken = sum(memory.size for memory in self._plan.store.memories) + self.page_count * self._own_bytes
         with self._queue.turn():
             return measure_limits(self._device, self._queue.handle, (self._device.memory - taken) // 2)
 

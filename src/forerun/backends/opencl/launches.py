@@ -40,7 +40,7 @@ class Memory:
         if self.content:
             cl.enqueue_migrate_mem_objects(queue, [self.buffer])
         else:
-            cl.enqueue_fill_buffer(queue, self.buffer, np.float32(0), 0, self.size)
+            cl.enqueue_fill_buffer(queue, self.buffer, np.zeros(1, np.float32), 0, self.size)
 
     def resize(self, size: int) -> None:
         """Its content is lost, and kernels that were given the old buffer keep that."""

@@ -41,7 +41,10 @@ def place(program: Program, device: Device, options: BackendOptions) -> Placemen
     def weigh(count: int) -> tuple[int, int, int]:
         """The bytes that they need, their largest buffer, and the pages that they would get."""
         plan = Plan(device, split(program, chosen(count), np.empty)[1], options)
-        sizes, pages = [memory.size for memory in plan.memories], [pool.page_bytes for pool in plan.pools.values()]
+        sizes, pages = (
+            [memory.size for memory in plan.store.memories],
+            [pool.page_bytes for pool in plan.store.pools.values()],
+        )
         affordable = min((room - sum(sizes)) // 2 // (sum(pages) or 1), device.largest_buffer // max(pages, default=1))
         sizes += (least_pages * size for size in pages)
         return sum(sizes), max(sizes), max(affordable, least_pages)

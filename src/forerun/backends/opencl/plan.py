@@ -1,6 +1,5 @@
-"""Turns the offloaded parts of a program into kernel launches, and counts the memory that they take."""
+"""Turns the offloaded parts of a program into kernel launches."""
 
-from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from copy import copy
 from dataclasses import dataclass, field
@@ -9,11 +8,11 @@ from typing import NamedTuple
 import numpy as np
 
 from forerun.backends.fusion import Products, Stage, fuse, profile_name, results, weights_of
-from forerun.backends.opencl.cells import Pool
 from forerun.backends.opencl.device import FUNCTIONS, Device, Source, source
 from forerun.backends.opencl.launches import Argument, Grid, Launch, Memory, padded, rounded
-from forerun.backends.opencl.matrices import FIELDS, TILE, Slab, product_grid, slabs_of, source_for
+from forerun.backends.opencl.matrices import FIELDS, TILE, product_grid, source_for
 from forerun.backends.opencl.steps import Kind
+from forerun.backends.opencl.store import Store
 from forerun.backends.partition import Part
 from forerun.formats.gguf import Tensor
 from forerun.graph import ops
@@ -23,7 +22,6 @@ from forerun.graph.ops import Function, Op
 _ROWS = source("rows")
 _IDENTITY = Function("identity")
 _OUTPUT_BYTES = 64 << 20  # the logits of a step with many outputs are made in pieces of this size
-_FIRST_UPLOAD_BYTES = 1 << 16
 # These read a row's record, so they come before the rows that want no output are dropped.
 _PLACED = ops.Lookup | ops.Given | ops.Scales | ops.Rope | ops.Cells | ops.Attention
 _ROW_BY_ROW = ops.Constant | ops.Columns | ops.Join | ops.Norm | ops.MatMul | ops.Apply | ops.Gated | ops.Add
@@ -68,11 +66,8 @@ class Plan:
     def __init__(self, device: Device, parts: Sequence[Part], options: BackendOptions) -> None:
         self._device, self._tuning, self._options = device, device.tuning, options
         self._rows = rounded(options.step_rows, TILE)
-        self.upload = Memory(device, _FIRST_UPLOAD_BYTES)
-        self.memories, self.launches = [self.upload], list[Launch]()
-        self.pools: dict[object, Pool] = {}
-        self._slabs: dict[Tensor, list[Slab]] = {}
-        self._scratch: dict[tuple[int, int], list[Memory]] = defaultdict(list)  # by rows and width
+        self.store, self.launches = Store(device, options), list[Launch]()
+        self._step, self._constant = self.store.upload, self.store.constant
         # Of the routine at hand: its values' buffers, and where its launches go.
         self._at: dict[Op | ops.Rotation, Memory] = {}
         self._work: Work = []
@@ -88,31 +83,33 @@ class Plan:
         last_read |= dict.fromkeys((program.hidden, program.ops[-1]), len(stages))
         widest = max((value.width for stage in stages[placed + 1 :] for value in results(stage)), default=1)
         room = min(_OUTPUT_BYTES, self._device.largest_buffer) // (4 * padded(widest))
-        routine, rows = Routine(min(max(room // TILE, 1) * TILE, self._rows)), self._rows
+        routine = Routine(min(max(room // TILE, 1) * TILE, self._rows))
         self._work, first = routine.body, 0
         for value in part.inputs:
-            self._uploaded(Kind.CARRIED, first, None, self._take(value, rows), value.width)
+            self._uploaded(Kind.CARRIED, first, None, self._take(value, self._rows), value.width)
             first += value.width
-        for index in range(-1, len(stages)):
-            if index >= 0:
-                self._append(stages[index], rows)
-                for value in stages[index].inputs:
-                    if last_read[value] == index:
-                        self._at.pop(value, None)
-            if index == placed:
-                self._work, rows = [], routine.piece
-                self._select(rows)
-            for wanted in program.hidden, program.ops[-1]:
-                if index >= placed and wanted in self._at:
-                    routine.endings.setdefault(wanted, (self._work[:], self._at[wanted]))
+
+        def append(index: int, rows: int) -> None:
+            self._append(stages[index], rows)
+            for value in stages[index].inputs:
+                if last_read[value] == index:
+                    self._at.pop(value, None)
+
+        for index in range(placed + 1):
+            append(index, self._rows)
+        self._work, index = [], placed
+        self._select(routine.piece)
+        for wanted in program.hidden, program.ops[-1]:
+            while wanted not in self._at:
+                append(index := index + 1, routine.piece)
+            routine.endings[wanted] = self._work[:], self._at[wanted]
         return routine
 
     def _select(self, rows: int) -> None:
-        """Every piece reads the whole step's rows again, so those keep their buffers."""
         for value, whole in list(self._at.items()):
             if isinstance(value, Op):
-                self._at[copy(value)] = whole
-                arguments = self.upload, whole, self._take(value, rows), value.width
+                self._at[copy(value)] = whole  # it stays live, since every piece reads it
+                arguments = self._step, whole, self._take(value, rows), value.width
                 self._each("select outputs", "select_outputs", value.width, arguments).selects = True
 
     def _append(self, stage: Stage, rows: int) -> None:
@@ -168,17 +165,17 @@ class Plan:
             passes = [(p.gate, _ending(p.function)), (p.product, _ending(_IDENTITY, out, True))] if p.gate else None
             for product, ending in passes or [(p.product, _ending(p.function, residual))]:
                 bias, code = self._constant(product.bias), source_for(product.weight.type)
-                for slab in self._slabs_of(product.weight):
+                for slab in self.store.slabs(product.weight):
                     arguments = slab.memory, slab.outputs.start, stage.x.width, x, bias, *ending, out, product.width
                     self._launch(name, code, arguments, product_grid(self._tuning, slab))
 
     def _look_up(self, table: Tensor, rest: tuple[Argument, ...]) -> None:
-        for slab in self._slabs_of(table):
-            arguments = self.upload, slab.memory, slab.outputs.start, len(slab.outputs), *rest
+        for slab in self.store.slabs(table):
+            arguments = self._step, slab.memory, slab.outputs.start, len(slab.outputs), *rest
             self._each("embed", "look_up", -(-table.shape[1] // 4), arguments, source_for(table.type))
 
     def _uploaded(self, kind: Kind, first: int, otherwise: Memory | None, out: Memory, width: int) -> None:
-        self._each("given", "uploaded", width, (self.upload, int(kind), first, otherwise, out, width))
+        self._each("given", "uploaded", width, (self._step, int(kind), first, otherwise, out, width))
 
     def _copy(
         self, x: Memory | None, width: int, pattern: tuple[int, int, int], count: int, to: int, out: tuple[Memory, int]
@@ -188,24 +185,24 @@ class Plan:
     def _rope(self, x: Memory, rotation: ops.Rotation, scale: float, head_size: int, out: tuple[Memory, int]) -> None:
         pairs = len(rotation.frequencies)
         if rotation not in self._at:
-            turns = self._at[rotation] = self._spare(self._rows, 2 * pairs)
-            parts = np.array(rotation.parts or [0] * pairs, np.int32).view(np.float32)
-            tables = self._constant(rotation.frequencies), self._constant(parts)
-            self._each("rope", "turns", pairs, (self.upload, *tables, float(scale), turns, 2 * pairs))
+            turns = self._at[rotation] = self.store.scratch(self._rows, 2 * pairs, self._at.values())
+            parts = np.array(rotation.parts or [0] * pairs)
+            tables = self._constant(rotation.frequencies), self._constant(parts, np.int32)
+            self._each("rope", "turns", pairs, (self._step, *tables, float(scale), turns, 2 * pairs))
         self._each("rope", "rope", out[1], (x, self._at[rotation], pairs, head_size, int(rotation.interleaved), *out))
 
     def _store(self, cells: ops.Cells, key: Memory, value: Memory) -> None:
-        pool = self._pool(cells)
-        self._each("attention", "store", pool.runs, (self.upload, pool.memory, key, value, pool.heads), pool.source)
+        pool = self.store.pool(cells)
+        self._each("attention", "store", pool.runs, (self._step, pool.memory, key, value, pool.heads), pool.source)
 
     def _attend(self, op: ops.Attention, out: Memory, width: int) -> None:
-        pool, heads, team = self._pool(op.cells), width // op.cells.head_size, self._tuning.team
+        pool, heads, team = self.store.pool(op.cells), width // op.cells.head_size, self._tuning.team
         # Partials have no padding, so their buffer is of a height that no value's has.
-        partials = self._spare(self._rows + 1, heads * self._tuning.splits * (pool.padded + 2))
+        partials = self.store.scratch(self._rows + 1, heads * self._tuning.splits * (pool.padded + 2), ())
         sharing = heads // pool.heads
         scoring = float(op.scale), op.window, float(op.cap), self._constant(op.slopes)
         items = pool.heads * rounded(sharing, pool.queries) // pool.queries * team, self._tuning.splits
-        arguments = self.upload, pool.memory, self._at[op.query], heads, sharing, *scoring, partials
+        arguments = self._step, pool.memory, self._at[op.query], heads, sharing, *scoring, partials
         self._launch("attention", pool.source, arguments, lambda rows: ("attend", (*items, rows), (team, 1, 1)))
         self._each("attention", "merge", width, (partials, self._constant(op.sinks), out, width), pool.source)
 
@@ -213,9 +210,9 @@ class Plan:
         """Reads cells, turns their keys by the rows' positions, and stores them elsewhere."""
         self._at, self._work = {}, []
         for cells in layers:
-            pool, width = self._pool(cells), cells.key.width
+            pool, width = self.store.pool(cells), cells.key.width
             key, value, turned = (self._take(ops.Given(0, width), self._rows) for _ in range(3))
-            self._each("move", "recall", width, (self.upload, pool.memory, key, value, pool.heads), pool.source)
+            self._each("move", "recall", width, (self._step, pool.memory, key, value, pool.heads), pool.source)
             if cells.rotation:
                 self._rope(key, cells.rotation, 1, cells.head_size, (turned, width))
             self._store(cells, turned if cells.rotation else key, value)
@@ -235,34 +232,8 @@ class Plan:
         return launch
 
     def _take(self, value: Op, rows: int) -> Memory:
-        self._at[value] = memory = self._spare(rows, value.width)
+        self._at[value] = memory = self.store.scratch(rows, value.width, self._at.values())
         return memory
-
-    def _spare(self, rows: int, width: int) -> Memory:
-        """A buffer that no live value has. Only those of one width share one, so its padding stays zero."""
-        made, live = self._scratch[rows, width], set(self._at.values())
-        if not (memory := next((memory for memory in made if memory not in live), None)):
-            made.append(memory := Memory(self._device, 4 * rows * padded(width)))
-            self.memories.append(memory)
-        return memory
-
-    def _constant(self, values: np.ndarray | None) -> Memory | None:
-        if values is None:
-            return None
-        self.memories.append(Memory(self._device, 4 * values.size, lambda: values.astype(np.float32, copy=False)))
-        return self.memories[-1]
-
-    def _slabs_of(self, tensor: Tensor) -> list[Slab]:
-        if tensor not in self._slabs:
-            self._slabs[tensor] = slabs_of(tensor, self._device)
-            self.memories += (slab.memory for slab in self._slabs[tensor])
-        return self._slabs[tensor]
-
-    def _pool(self, cells: ops.Cells) -> Pool:
-        key = cells if cells.kept else (cells.key.width, cells.head_size)
-        if key not in self.pools:
-            self.pools[key] = Pool(cells, self._options, self._device)
-        return self.pools[key]
 
 
 def _ending(function: Function, operand: Memory | None = None, multiplies: bool = False) -> tuple[Argument, ...]:

@@ -16,7 +16,7 @@ def measure_limits(device: Device, queue: cl.CommandQueue, room: int) -> tuple[f
     lanes, group = device.tuning.lanes, 1 if device.is_cpu else device.tuning.items
     items = max(min(_BYTES, device.largest_buffer, room) // (4 * lanes * _READS * group), 1) * group
     data, out = Memory(device, 4 * lanes * _READS * items), Memory(device, 4 * lanes * items)
-    cl.enqueue_fill_buffer(queue, data.buffer, np.float32(0.5), 0, data.size)
+    cl.enqueue_fill_buffer(queue, data.buffer, np.full(1, 0.5, np.float32), 0, data.size)
 
     def seconds(name: str, count: int) -> float:
         launch = Launch(name, source("probes"), (data, count, out), lambda _: (name, (items,), (group,)))

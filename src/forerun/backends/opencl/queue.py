@@ -22,8 +22,8 @@ class Queue:
 
     def __init__(self, device: Device, plan: Plan, options: BackendOptions) -> None:
         self._device, self._plan, self._options = device, plan, options
-        properties = cl.command_queue_properties.PROFILING_ENABLE if options.profile else 0
-        self.handle = cl.CommandQueue(device.context, properties=properties)
+        properties = cl.command_queue_properties.PROFILING_ENABLE * options.profile
+        self.handle = cl.CommandQueue(device.context, properties=properties)  # type: ignore[arg-type]
         self._copies: list[cl.Event] = []  # pyopencl would wait for one that is dropped
         self._launched: list[tuple[str, cl.Event]] = []
         self.seconds = Counter[str]()
@@ -56,7 +56,7 @@ class Queue:
         return np.ascontiguousarray(result[:, : wanted.width])
 
     def upload(self, step: NDArray[np.int32]) -> None:
-        memory = self._plan.upload
+        memory = self._plan.store.upload
         if step.nbytes > memory.size:
             memory.resize(min(2 * step.nbytes, max(step.nbytes, self._device.largest_buffer)))
             for launch in self._plan.launches:

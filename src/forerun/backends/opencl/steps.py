@@ -42,7 +42,8 @@ class _Upload:
         return offset
 
     def add_rows(self, rows: Floats) -> NDArray[np.intp]:
-        return self.add(rows, np.float32) + rows.shape[1] * np.arange(len(rows))
+        first = self.add(rows, np.float32)
+        return np.arange(first, first + rows.size, rows.shape[1])
 
     def whole(self) -> NDArray[np.int32]:
         return np.concatenate(self._parts)

@@ -76,7 +76,7 @@ kernel GROUP_OF(TEAM, 1) void attend(global const Row* step, global uchar* pool,
 
         for (int q = item; q < count; q += TEAM) {
             float highest = tops[q];
-            for (int token = 0; token < PAGE; ++token) highest = max(highest, weights[q][token]);
+            for (int token = 0; token < PAGE; ++token) highest = fmax(highest, weights[q][token]);
             fades[q] = highest == tops[q] ? 1 : exp(tops[q] - highest);
             tops[q] = highest;
         }
@@ -84,7 +84,7 @@ kernel GROUP_OF(TEAM, 1) void attend(global const Row* step, global uchar* pool,
 
         for (int q = 0; q < count; ++q) {
             for (int token = item * CELL_LANES; token < PAGE; token += TEAM * CELL_LANES)
-                STORE(exp(LOAD(weights[q] + token) - max(tops[q], -FLT_MAX)), weights[q] + token);
+                STORE(exp(LOAD(weights[q] + token) - fmax(tops[q], -FLT_MAX)), weights[q] + token);
         }
         barrier(CLK_LOCAL_MEM_FENCE);
 
@@ -119,7 +119,7 @@ kernel void merge(global const float* partials, global const float* sinks, globa
     if (column >= width) return;
     partials += (row * (width / HEAD_SIZE) + head) * SPLITS * PARTIAL;
     float top = sinks ? sinks[head] : -INFINITY;
-    for (int split = 0; split < SPLITS; ++split) top = max(top, partials[split * PARTIAL + PADDED]);
+    for (int split = 0; split < SPLITS; ++split) top = fmax(top, partials[split * PARTIAL + PADDED]);
     float sum = 0, total = sinks ? exp(sinks[head] - top) : 0;
     for (int split = 0; split < SPLITS; ++split, partials += PARTIAL) {
         const float share = exp(partials[PADDED] - top);
