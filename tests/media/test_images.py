@@ -60,6 +60,8 @@ def test_modes(mode, kind):
 def test_sixteen_bits_and_transparency():
     grey = UPRIGHT.convert("L")
     assert distance(saved(Image.fromarray(np.asarray(grey).astype(np.uint16) * 257)), grey) == 0
+    for deep in np.asarray(grey, np.int32), np.asarray(grey, np.float32) / 255:
+        assert distance(saved(Image.fromarray(deep), "TIFF"), grey) == 0
     white = Image.new("RGB", (5, 5), "white")
     for clear in Image.new("RGBA", (5, 5)), Image.new("LA", (5, 5)):
         assert distance(saved(clear), white) == distance(clear, white) == 0

@@ -36,6 +36,7 @@ IMAGE = {"type": "image_url", "image_url": {"url": "data:,"}}
         ("/v1/completions", {"prompt": ["a"] * 65, "n": 2}, "more than 128 choices"),
         ("/v1/completions", {"prompt": "a", "logit_bias": {"999": 1}}, "logit_bias"),
         ("/v1/responses", {"input": "a", "previous_response_id": "resp_1"}, "previous_response_id"),
+        ("/completion", {"prompt": "a", "image_data": [{"id": 1}]}, "image_data"),
         ("/v1/responses", {"input": [{"content": [{"type": "input_image"}]}]}, "input[0].content[0] has no image"),
         ("/v1/messages", {"messages": [{"role": "user", "content": [{"text": 5}]}]}, "messages[0].content[0].text"),
         ("/completion", {"prompt": ""}, "prompt is empty"),

@@ -49,6 +49,8 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> None:
     apply_process_options(args)
+    if args.query is not None and args.embd_output_format == "json+":
+        raise InputError("scores have no cosine similarities: use --embd-output-format json with --query")
     texts = _read_inputs(args)
     options = backend_options(args, args.ctx_size)
     runtime = Runtime(args.model, options, DraftOptions("off"), adjustments(args), media=MediaOptions(False))

@@ -73,11 +73,19 @@ def _upright_rgb(image: Image.Image) -> Image.Image:
     # ImageOps.exif_transpose writes the other tags again, and fails on any that has the wrong type.
     if (turn := _TURNS.get(_orientation(image))) is not None:
         image = image.transpose(turn)
-    if image.mode.startswith("I"):  # 16 bits of grey, which a conversion would clip
-        image = Image.fromarray((np.asarray(image).clip(0, 65535) >> 8).astype(np.uint8))
+    if image.mode[0] in "IF":  # deep greys, which a conversion would clip
+        image = _eight_bits(np.asarray(image))
     if image.has_transparency_data:
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
     return image if image.mode == "RGB" else image.convert("RGB")
+
+
+def _eight_bits(grey: np.ndarray) -> Image.Image:
+    """A file of 32-bit numbers does not say what white is, so it is the first usual one that none exceeds."""
+    grey = np.nan_to_num(grey)
+    usual = [65535] if grey.itemsize == 2 else [1, 255, 65535]
+    white = next((white for white in usual if grey.max() <= white), grey.max())
+    return Image.fromarray(np.rint(grey.clip(0) * np.float32(255 / white)).astype(np.uint8))
 
 
 @contextmanager

@@ -116,7 +116,7 @@ class OpenClBackend:
             self._cpu.move_cells(pages, source, target, deltas)
 
     def threads_for(self, rows: int) -> int:
-        return self._cpu.threads_for(rows) if self._cpu else 1
+        return self._cpu.threads_for(rows) if self._cpu else 0
 
     def measure_limits(self) -> tuple[float, float]:
         taken = sum(memory.size for memory in self._plan.store.memories) + self.page_count * self._own_bytes

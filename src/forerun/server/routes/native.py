@@ -8,7 +8,7 @@ from typing import Annotated, Any
 
 from fastapi import APIRouter
 from fastapi.responses import JSONResponse, Response
-from pydantic import Field
+from pydantic import Field, field_validator
 
 from forerun.engine.generation import GenerationOptions, Scoring
 from forerun.graph.chunks import text_of
@@ -33,6 +33,13 @@ class NativeFields(Generation):
 
 class NativeRequest(NativeFields):
     prompt: prompts.Prompts
+    image_data: Any = None  # llama-server's old way to give images, which must not be dropped in silence
+
+    @field_validator("image_data")
+    @classmethod
+    def _refuse(cls, images: object) -> None:
+        if images:
+            raise ValueError("give images as the prompt's multimodal_data")
 
 
 class InfillRequest(NativeFields):

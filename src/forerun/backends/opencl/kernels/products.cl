@@ -73,7 +73,8 @@ kernel GROUP_OF(TILE_WIDTH, TILE_HEIGHT) void tiles(PRODUCT) {
         for (int i = item; i < 4 * TILE_HEIGHT * 8; i += TILE_WIDTH * TILE_HEIGHT)
             vstore4(((global const float4*)(x + row_at(top + i / 8, inputs) + k))[i % 8], i % 8, values[i / 8]);
         barrier(CLK_LOCAL_MEM_FENCE);
-        UNROLLED for (int i = 0; i < 32; ++i) {
+#pragma unroll 4
+        for (int i = 0; i < 32; ++i) {
             UNROLLED for (int row = 0; row < 4; ++row)
                 own[row] = fma(weights[i][across], (floatN)values[4 * down + row][i], own[row]);
         }
