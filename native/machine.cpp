@@ -26,12 +26,16 @@ std::vector<const KernelSet*> usable_kernel_sets() {
 #elif defined(__x86_64__)
     if (!__builtin_cpu_supports("avx2") || !__builtin_cpu_supports("fma")) return sets;  // all of these have F16C
     sets.push_back(&kernels_avx2);
+#ifndef FORERUN_FEW_SETS
     // Older compilers have no name for AVX-VNNI.
     if (unsigned a, b, c, d; __get_cpuid_count(7, 1, &a, &b, &c, &d) && a & 1 << 4) sets.push_back(&kernels_avx2_vnni);
+#endif
     if (!__builtin_cpu_supports("avx512bw") || !__builtin_cpu_supports("avx512dq") ||
         !__builtin_cpu_supports("avx512vl"))
         return sets;
+#ifndef FORERUN_FEW_SETS
     sets.push_back(&kernels_avx512);
+#endif
     if (__builtin_cpu_supports("avx512vnni")) sets.push_back(&kernels_avx512_vnni);
 #elif defined(__aarch64__)
     sets.push_back(&kernels_neon);

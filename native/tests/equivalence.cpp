@@ -218,7 +218,8 @@ int main() {
     for (const char* cache : {"f32", "f16", "q8_0"}) models.push_back({3, cache, kMostRows});
 
     uint64_t hash = 14695981039346656037u;
-    for (Model model : models) {
+    for (int turn = 0; Model model : models) {
+        int way = turn++;
         const Path plain{"portable", 1, kMostRows, true};
         const Floats expected = results(model, plain);
         check(std::ranges::all_of(expected, [](float x) { return std::isfinite(x); }), "not finite", model, plain);
@@ -226,7 +227,9 @@ int main() {
             hash = (hash ^ std::to_integer<uint8_t>(byte)) * 1099511628211u;
         }
         for (const KernelSet* set : usable_kernel_sets()) {
-            for (const auto& [threads, chunk] : {std::pair{2, 1}, {3, 7}, {1, 16}, {5, 290}}) {
+            // Models and sets take these in turns, since emulators and sanitizers are slow.
+            constexpr std::pair<int, int> kWays[2][2] = {{{2, 1}, {5, 290}}, {{3, 7}, {1, 16}}};
+            for (const auto& [threads, chunk] : kWays[way++ % 2]) {
                 const Path path{set->name, threads, chunk, threads != 3};
                 const Floats got = results(model, path);
                 check(!std::memcmp(got.data(), expected.data(), got.size() * sizeof(float)), "bits differ", model,

@@ -65,7 +65,7 @@ def folder(smollm_checkpoint, tmp_path_factory):
 @pytest.fixture
 def outputs(forerun, llama_cpp, folder, typed):
     def run(line, text=""):
-        common = "-m", folder / "model.gguf", "-c", 512, "--temp", 0, "--simple-io", "--no-warmup"
+        common = "-m", folder / "model.gguf", "-c", 512, "-t", 1, "--temp", 0, "--simple-io", "--no-warmup"
         arguments = *common, *shlex.split(line.replace("{folder}", str(folder)))
         typed(text)
         return forerun("run", *arguments).stdout, llama_cpp("completion", *arguments, "-fit", "off", typed=text).stdout

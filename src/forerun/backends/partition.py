@@ -26,21 +26,21 @@ class Part:
 def layers_of(program: Program) -> list[list[Op]]:
     """Each layer's ops, and then the head's. An op without inputs is in none, since either side can evaluate it.
 
-    A product is in the layer that its weight is named for, and any other op follows the latest of its inputs. A norm
-    that only a later layer reads goes to that layer.
+    A product is in the layer that its weight is named for, and what reads the hidden state is in the head. Any other op
+    follows the latest of its inputs, but a norm goes on to the first layer that reads it.
     """
     named = {op: int(found[1]) for op in program.ops if (found := _BLOCK.search(_weight_name(op)))}
     head, layer = max(named.values(), default=-1) + 1, dict[Op, int]()
     for op in (op for op in program.ops if op.inputs):
-        latest = max(layer.get(value, -1) for value in op.inputs)
-        layer[op] = max(named.get(op, head if _weight_name(op) and latest >= 0 else -1), latest)
+        latest = head if program.hidden in op.inputs else max(layer.get(value, 0) for value in op.inputs)
+        layer[op] = max(named.get(op, 0), latest)
     readers = defaultdict(list)
     for op, index in layer.items():
         for value in op.inputs:
             readers[value].append(index)
     layers: list[list[Op]] = [[] for _ in range(head + 1)]
     for op, index in layer.items():
-        layers[max(min(readers[op], default=index) if isinstance(op, ops.Norm) else index, 0)].append(op)
+        layers[min(readers[op], default=index) if isinstance(op, ops.Norm) else index].append(op)
     return layers
 
 

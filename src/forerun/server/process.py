@@ -54,15 +54,17 @@ class Server:
 
     def run(self) -> None:
         """Returns after a signal or `stop`. Raises what loading the model does."""
-        if threading.current_thread() is threading.main_thread():
-            for number in signal.SIGINT, signal.SIGTERM:  # uvicorn raises its signal again when it has stopped
-                signal.signal(number, lambda *_: self.stop())
+        # uvicorn raises its signal again when it has stopped.
+        ours = (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()
+        before = {number: signal.signal(number, lambda *_: self.stop()) for number in ours}
         threading.Thread(target=self._start, name="load", daemon=True).start()
         try:
             self._uvicorn.run([self._listener])
         finally:
             if self.app.state.service:
                 self.app.state.service.close()
+            for number, handler in before.items():
+                signal.signal(number, handler)
         if self._failure:
             raise self._failure
 
