@@ -14,12 +14,12 @@ SAMPLED = {"seed": 5, "ignore_eos": True, "max_tokens": 60}
 
 @pytest.fixture(scope="module", params=[family for family in EVERY_FAMILY if family != "baichuan-13b"])
 def load(request, tiny):
-    return lambda **options: LLM(tiny(request.param), **{"n_ctx": 512, "draft": "off"} | options)
+    return lambda **options: LLM(tiny(request.param), **{"n_ctx": 512, "draft": "off", "threads": 1} | options)
 
 
 @pytest.fixture(scope="module")
 def expected(load):
-    return load(threads=1).logits(TOKENS)
+    return load().logits(TOKENS)
 
 
 def test_threads_chunks_and_mapping(load, expected):
