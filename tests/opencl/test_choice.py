@@ -73,6 +73,20 @@ def test_mistakes_get_one_line(forerun, tiny, device, monkeypatch):
         assert cause in done.stderr.splitlines()[-1]
 
 
+@pytest.mark.parametrize("refused", ["Context", "CommandQueue"])
+def test_a_device_that_cannot_be_opened_gets_one_line(tiny, device, monkeypatch, refused):
+    import pyopencl as cl
+
+    def refuse(*_, **__):
+        raise cl.RuntimeError("OUT_OF_RESOURCES")
+
+    assert device.context
+    monkeypatch.delitem(vars(device), "context")
+    monkeypatch.setattr(cl, refused, refuse)
+    with pytest.raises(ForerunError, match=r"cannot be opened \(OUT_OF_RESOURCES\).* --device none"):
+        LLM(tiny(), device="opencl")
+
+
 def test_without_a_driver_or_the_extra(tiny, tmp_path):
     def run(setup, *flags, **environment):
         program = f"import sys; {setup}; from forerun.cli import main; sys.exit(main())"

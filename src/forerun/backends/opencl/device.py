@@ -1,6 +1,8 @@
 """Finds OpenCL devices, chooses the shape of the kernels for each, and builds their programs."""
 
 import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import asdict, dataclass, replace
 from functools import cache, cached_property
 from importlib.resources import files
@@ -64,7 +66,13 @@ class Device:
 
     @cached_property
     def context(self) -> cl.Context:
-        return cl.Context([self.handle])
+        with self._opening():
+            return cl.Context([self.handle])
+
+    def queue(self, *, profile: bool) -> cl.CommandQueue:
+        properties = cl.command_queue_properties.PROFILING_ENABLE * profile
+        with self._opening():
+            return cl.CommandQueue(self.context, properties=properties)  # type: ignore[arg-type]
 
     def program(self, key: Source) -> cl.Program:
         """pyopencl keeps the binary on disk, unless the driver does that itself."""
@@ -81,6 +89,14 @@ class Device:
                 cause = f"{self} cannot build the kernels of {names[-1]}.cl ({str(first).strip():.200})"
                 raise DeviceError(f"{cause}: update its driver, or use --device none") from None
         return self._programs[key]
+
+    @contextmanager
+    def _opening(self) -> Iterator[None]:
+        try:
+            yield
+        except cl.Error as error:
+            cause = f"{self} cannot be opened ({error}), perhaps because other programs hold it or its memory"
+            raise DeviceError(f"{cause}: stop them, or use --device none") from None
 
 
 @cache

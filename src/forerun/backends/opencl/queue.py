@@ -22,8 +22,7 @@ class Queue:
 
     def __init__(self, device: Device, plan: Plan, options: BackendOptions) -> None:
         self._device, self._plan, self._options = device, plan, options
-        properties = cl.command_queue_properties.PROFILING_ENABLE * options.profile
-        self.handle = cl.CommandQueue(device.context, properties=properties)  # type: ignore[arg-type]
+        self.handle = device.queue(profile=options.profile)
         self._copies: list[cl.Event] = []  # pyopencl would wait for one that is dropped
         self._launched: list[tuple[str, cl.Event]] = []
         self.seconds = Counter[str]()
