@@ -87,6 +87,18 @@ def test_a_device_that_cannot_be_opened_gets_one_line(tiny, device, monkeypatch,
         LLM(tiny(), device="opencl")
 
 
+def test_a_large_buffer_is_claimed_in_pieces(device, monkeypatch):
+    import pyopencl as cl
+
+    from forerun.backends.opencl import launches
+
+    pieces = []
+    monkeypatch.setattr(launches.Memory, "buffer", None)
+    monkeypatch.setattr(cl, "enqueue_fill_buffer", lambda *given: pieces.append(given[3:]))
+    launches.Memory(device, (2 << 30) + 64).claim(None)
+    assert pieces == [(0, 1 << 30), (1 << 30, 1 << 30), (2 << 30, 64)]
+
+
 def test_without_a_driver_or_the_extra(tiny, tmp_path):
     def run(setup, *flags, **environment):
         program = f"import sys; {setup}; from forerun.cli import main; sys.exit(main())"

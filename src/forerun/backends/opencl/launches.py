@@ -11,6 +11,7 @@ from forerun.backends.opencl.device import Device, Source
 
 Sizes = tuple[int, ...]
 Grid = tuple[str, Sizes, Sizes]  # a kernel's name, its work-items, and those of a group
+_FILL_BYTES = 1 << 30  # NVIDIA's driver cannot fill 2 GiB at once
 
 
 def rounded(count: int, multiple: int) -> int:
@@ -40,7 +41,9 @@ class Memory:
         if self.content:
             cl.enqueue_migrate_mem_objects(queue, [self.buffer])
         else:
-            cl.enqueue_fill_buffer(queue, self.buffer, np.zeros(1, np.float32), 0, self.size)
+            for first in range(0, self.size, _FILL_BYTES):
+                size = min(self.size - first, _FILL_BYTES)
+                cl.enqueue_fill_buffer(queue, self.buffer, np.zeros(1, np.float32), first, size)
 
     def resize(self, size: int) -> None:
         """Its content is lost, and kernels that were given the old buffer keep that."""
