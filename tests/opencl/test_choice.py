@@ -99,6 +99,11 @@ def test_a_large_buffer_is_claimed_in_pieces(device, monkeypatch):
     assert pieces == [(0, 1 << 30), (1 << 30, 1 << 30), (2 << 30, 64)]
 
 
+def test_an_encoder_takes_only_the_pages_that_a_step_can_use(encoder):
+    llm = LLM(encoder("bert"), device="opencl")
+    assert llm._runtime.backend.page_count <= max(512, llm.n_ctx)
+
+
 def test_without_a_driver_or_the_extra(tiny, tmp_path):
     def run(setup, *flags, **environment):
         program = f"import sys; {setup}; from forerun.cli import main; sys.exit(main())"

@@ -46,6 +46,8 @@ def place(program: Program, device: Device, options: BackendOptions) -> Placemen
             [pool.page_bytes for pool in plan.store.pools.values()],
         )
         affordable = min((room - sum(sizes)) // 2 // (sum(pages) or 1), device.largest_buffer // max(pages, default=1))
+        if program.encodes:  # it keeps nothing between steps, and each page of a step holds a row at least
+            affordable = min(affordable, options.step_rows)
         sizes += (least_pages * size for size in pages)
         return sum(sizes), max(sizes), max(affordable, least_pages)
 
