@@ -7,7 +7,7 @@ import pytest
 @pytest.mark.parametrize("recipe", ["Q8_0", "Q4_0", "Q4_K_M"])
 def test_perplexity_is_within_a_percent_of_llama_cpp(forerun, llama_cpp, smollm, shared_data, tmp_path, recipe):
     llama_cpp("quantize", "--allow-requantize", smollm, tmp_path / "model.gguf", recipe)
-    arguments = "-m", tmp_path / "model.gguf", "-f", shared_data / "wikitext-2" / "test.txt", "-c", 256, "--chunks", 4
+    arguments = "-m", tmp_path / "model.gguf", "-f", shared_data / "wikitext-2" / "test.txt", "-c", 256, "--chunks", 6
     arguments += "-t", 1
     theirs = llama_cpp("perplexity", *arguments)
     ours, expected = (

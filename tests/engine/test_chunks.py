@@ -6,6 +6,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from forerun import InputError
+from forerun.engine.prefixes import PrefixIndex
+from forerun.engine.scope import EVERYONE
 from forerun.engine.sequence import Sequence
 from forerun.graph.batch import Batch, Limits
 from forerun.graph.chunks import Chunk, common_prefix, content_id
@@ -60,6 +62,10 @@ def test_a_common_prefix_has_only_whole_chunks(shared, first, second, lost):
     counts = [count for count in range(len(first) + 1) if first[:count] == second[:count]]
     expected = max(length for count in counts if (length := len(entries(first[:count]))) <= len(shortened))
     assert common_prefix(entries(first), shortened) == common_prefix(shortened, entries(first)) == expected
+    index = PrefixIndex()  # whose pages hold 64 cells
+    for page, start in enumerate(range(0, len(shortened), 64)):
+        index.add(page - 1 if page else EVERYONE, tuple(shortened[start : start + 64]), page)
+    assert index.match(entries(first), EVERYONE)[1] == expected
 
 
 @given(ITEMS, st.integers(1, 5), st.booleans())

@@ -32,7 +32,8 @@ def test_prose_gets_the_original_ids(both, shared_data):
 def test_odd_text_gets_the_original_ids(both):
     """`tokenizers` departs from SentencePiece for an accent that follows a character which is normalised."""
     ours, theirs = both
-    text = jumble([part for part in COMMON + RARE if part not in ("</s>", "▁", "\u0301")]) + "a"
+    left_out = ("</s>", "▁", "\u0301") if ours.model == "t5" else ()
+    text = jumble([part for part in COMMON + RARE if part not in left_out]) + "a"
     assert ours.encode(text, add_special=True) == theirs.encode(text).ids
 
 

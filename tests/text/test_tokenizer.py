@@ -43,9 +43,11 @@ def test_published_cases_pass(real, name):
     assert [tokenizer.encode(text, parse_special=False) for text in texts] == expected
 
 
-@pytest.mark.parametrize("name", ["llama-spm", "starcoder"])
+@pytest.mark.parametrize("name", ["bert-bge", "llama-spm", "starcoder"])
 def test_odd_text_gets_llama_cpps_ids(real, llama_cpp, tmp_path, name):
-    assert_same_as_llama_cpp(llama_cpp, real(name), jumble(COMMON + RARE), tmp_path)
+    departures = [*"한\x85\u0301▁"] if name == "bert-bge" else []  # for these, llama.cpp's ids are not BERT's own
+    text = jumble([part for part in COMMON + RARE if part not in departures])
+    assert_same_as_llama_cpp(llama_cpp, real(name), text, tmp_path)
 
 
 @pytest.mark.parametrize("name", [name for name in DISTINCT_RULES if name != "kimi-k2"])  # llama.cpp ignores its case
