@@ -26,14 +26,7 @@ def list_devices() -> "list[Device]":
 def choose_device(options: BackendOptions) -> "Device | None":
     """Layers that are offloaded with no device named go to the first GPU, if there is one."""
     if options.device is None:
-        try:
-            found = list_devices()[0] if options.device_layers else None
-            if found and found.is_cpu:
-                raise DeviceError("OpenCL has no GPU here")
-        except DeviceError as error:
-            _log.warning("all layers stay on the CPU: %s", error)
-            return None
-        return found
+        return _first_gpu() if options.device_layers else None
     if (name := str(options.device).strip().lower()) in ("none", "cpu"):
         return None
     if not (parts := re.fullmatch(r"opencl(?::([0-9]{1,9}))?", name)):
@@ -51,5 +44,16 @@ def open_backend(program: Program, options: BackendOptions, device: "Device | No
 
     placement = place(program, device, options)
     backend = OpenClBackend(program, options, device, placement) if placement.has_work else CpuBackend(program, options)
-    _log.info("%s, %d/%d layers", device, len(placement.offloaded), placement.layers)
+    _log.info("%s", placement.description)
     return backend
+
+
+def _first_gpu() -> "Device | None":
+    try:
+        if not (first := list_devices()[0]).is_cpu:
+            return first
+        cause = "OpenCL has no GPU here"
+    except DeviceError as error:
+        cause = str(error)
+    _log.warning("all layers stay on the CPU: %s", cause)
+    return None

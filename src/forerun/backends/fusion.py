@@ -7,7 +7,7 @@ from forerun.formats.gguf import Tensor
 from forerun.graph.ops import Add, Apply, ExpertMatMul, Function, Gated, MatMul, Norm, Op
 from forerun.graph.program import Program
 
-_IDENTITY = Function("identity")
+IDENTITY = Function("identity")
 
 
 @dataclass(frozen=True)
@@ -18,7 +18,7 @@ class Projection:
     product: MatMul
     residual: Op | None = None
     gate: MatMul | None = None
-    function: Function = _IDENTITY
+    function: Function = IDENTITY
 
 
 @dataclass(frozen=True)
@@ -41,7 +41,7 @@ class ExpertProducts:
     result: Op
     product: ExpertMatMul
     gate: ExpertMatMul | None = None
-    function: Function = _IDENTITY
+    function: Function = IDENTITY
 
     @property
     def inputs(self) -> list[Op]:

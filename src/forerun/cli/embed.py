@@ -30,14 +30,19 @@ def norm(text: str) -> int:
     return int(text)
 
 
+def add_pooling_options(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument_group("embeddings").add_argument
+    add("--pooling", type=str.lower, choices=POOLINGS, help="default: the model's")
+    add("--embd-normalize", type=norm, default=2, metavar="N", help="-1: none; 0: to 16 bits; or a p-norm (2)")
+
+
 def configure(parser: argparse.ArgumentParser) -> None:
     add_backend_options(parser)
     add_prompt_options(parser, escape=False)
     add = parser.add_argument
     add("-c", "--ctx-size", type=at_least(0), default=0, metavar="N", help="most tokens in an input (0: the model's)")
     add("--embd-separator", default="\n", metavar="TEXT", help="between inputs (a line break); blank ones are skipped")
-    add("--pooling", type=str.lower, choices=POOLINGS, help="default: the model's")
-    add("--embd-normalize", type=norm, default=2, metavar="N", help="-1: none; 0: to 16 bits; or a p-norm (2)")
+    add_pooling_options(parser)
     formats = "raw", "array", "json", "json+"
     add("--embd-output-format", choices=formats, default="raw", help="json+ adds cosine similarities (raw)")
     add("--truncate", action="store_true", help="cut an input that is too long")

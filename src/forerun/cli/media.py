@@ -15,7 +15,7 @@ def add_media_options(parser: argparse.ArgumentParser) -> argparse._ArgumentGrou
     add("--no-mmproj", action="store_false", dest="mmproj", default=True, help="take only text")
     add("--image-min-tokens", type=at_least(1), metavar="N", help="of one image, for Qwen's models")
     add("--image-max-tokens", type=at_least(1), metavar="N", help="of one image, for Qwen's models and SmolVLM")
-    add_idle_options(parser, "--mmproj-offload --no-mmproj-offload", "forerun runs on the CPU", valued=False)
+    add_idle_options(parser, "--mmproj-offload --no-mmproj-offload", "encoders run on the CPU", valued=False)
     return group
 
 

@@ -8,9 +8,9 @@ from forerun.engine.lane import Lane
 from forerun.engine.request import Timings
 from forerun.engine.saved import is_current
 from forerun.errors import ModelError
+from forerun.graph.chunks import common_prefix
 from forerun.runtime import Runtime
 from forerun.sampling import SamplingOptions
-from forerun.text.tokens import common_length
 
 log = logging.getLogger(__name__)
 
@@ -31,7 +31,7 @@ class PromptCache:
 
     def prepare(self, prompt: list[int]) -> Timings:
         """Evaluates and saves a prompt that the file lacks, before anything can interrupt the reply."""
-        shared = common_length(self.tokens, prompt)
+        shared = common_prefix(self.tokens, prompt)
         log.log(
             logging.WARNING if self.tokens and 2 * shared < len(prompt) else logging.INFO,
             "%s matches %d of the prompt's %d tokens",

@@ -9,14 +9,13 @@ from typing import TYPE_CHECKING, Any
 
 from forerun.cli.adjustments import add_adjustment_options, adjustments
 from forerun.cli.drafting import add_draft_options, draft_options
-from forerun.cli.embed import norm
+from forerun.cli.embed import add_pooling_options
 from forerun.cli.foreign import add_foreign_options, add_idle_options
 from forerun.cli.media import add_media_options, media_options
 from forerun.cli.options import add_backend_options, at_least, backend_options, list_of, rounded_context
 from forerun.cli.process import add_process_options, apply_process_options
 from forerun.cli.prompts import read_text
 from forerun.cli.sampling import add_sampling_options, sampling_options
-from forerun.embedding import POOLINGS
 from forerun.engine.generation import GenerationOptions
 from forerun.errors import InputError
 from forerun.runtime import Runtime
@@ -105,8 +104,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     )
     add("--prefill-assistant", action=toggle, default=True, help="continue a last message of the assistant's (on)")
 
-    add("--pooling", type=str.lower, choices=POOLINGS, help="of embeddings (the model's)")
-    add("--embd-normalize", type=norm, default=2, metavar="N", help="-1: none; 0: to 16 bits; or a p-norm (2)")
+    add_pooling_options(parser)
 
     add = add_media_options(parser).add_argument
     add("--media-path", type=Path, metavar="FOLDER", help="let requests name images in it, as file://NAME")

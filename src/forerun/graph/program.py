@@ -1,6 +1,7 @@
 """The tracer: from the op that a forward function returns to the list of ops that a backend runs."""
 
 from dataclasses import dataclass
+from functools import cached_property
 
 from forerun.graph.ops import Attention, Cells, Convolution, DeltaRule, Embed, EmbedPositions, Given, Op
 
@@ -29,7 +30,7 @@ class Program:
         """Whether it reads each input whole, and keeps nothing of it."""
         return any(not cells.kept for cells in self.cells)
 
-    @property
+    @cached_property
     def cells(self) -> list[Cells]:
         return [op for op in self.ops if isinstance(op, Cells)]
 

@@ -46,7 +46,7 @@ class OpenClBackend:
             raise InputError(f"the KV cache is too small for one page, which takes {self._own_bytes / 2**20:.1f} MiB")
         self.page_bytes = self._own_bytes + (self._cpu.page_bytes if self._cpu else 0)
         self.slot_count = self._cpu.slot_count if self._cpu else 0
-        self.description = f"{device}, {len(placement.offloaded)}/{placement.layers} layers"
+        self.description = placement.description
         order = device.name, device.handle.driver_version, astuple(device.tuning), sorted(placement.offloaded)
         self.arithmetic = f"opencl {_REVISION} {order} {options.key_type} {options.value_type}"
         self.arithmetic += f" {self._cpu.arithmetic}" if self._cpu else ""

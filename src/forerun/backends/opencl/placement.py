@@ -4,6 +4,7 @@ import logging
 from bisect import bisect_left
 from collections import defaultdict
 from dataclasses import dataclass
+from functools import cache
 
 import numpy as np
 
@@ -22,7 +23,7 @@ _LEAST_CONTEXT = 4096  # that the pool must hold, if none was asked for
 @dataclass(frozen=True)
 class Placement:
     offloaded: set[int]
-    layers: int  # the head counts as one, as in llama.cpp
+    description: str  # the head counts as a layer, as in llama.cpp
     most_pages: int
     has_work: bool  # an encoder's head may be empty
 
@@ -32,19 +33,17 @@ def place(program: Program, device: Device, options: BackendOptions) -> Placemen
     layers = layers_of(program)
     reasons = {index: why for index, layer in enumerate(layers) for why in map(lacking, with_sources(layer)) if why}
     least_pages = pages_for(options.n_ctx or min(_LEAST_CONTEXT, program.most_positions or _LEAST_CONTEXT))
-    room = int(_USABLE * device.memory)
+    room, groups = int(_USABLE * device.memory), tied(layers)
 
     def chosen(count: int) -> set[int]:
         able = set(range(len(layers) - count, len(layers))) - set(reasons)
-        return able.difference(*(group for group in tied(layers) if not group <= able))
+        return able.difference(*(group for group in groups if not group <= able))
 
+    @cache
     def weigh(count: int) -> tuple[int, int, int]:
         """The bytes that they need, their largest buffer, and the pages that they would get."""
-        plan = Plan(device, split(program, chosen(count), np.empty)[1], options)
-        sizes, pages = (
-            [memory.size for memory in plan.store.memories],
-            [pool.page_bytes for pool in plan.store.pools.values()],
-        )
+        store = Plan(device, split(program, chosen(count), np.empty)[1], options).store
+        sizes, pages = [memory.size for memory in store.memories], [pool.page_bytes for pool in store.pools.values()]
         affordable = min((room - sum(sizes)) // 2 // (sum(pages) or 1), device.largest_buffer // max(pages, default=1))
         if program.encodes:  # it keeps nothing between steps, and each page of a step holds a row at least
             affordable = min(affordable, options.step_rows)
@@ -66,18 +65,21 @@ def place(program: Program, device: Device, options: BackendOptions) -> Placemen
             raise DeviceError(f"{cause}: try -ngl {fitting}, or a smaller -c or -ub")
         _log.warning("%s, so only %d go there", cause, count := fitting)
 
-    left = defaultdict(list)
-    for index in sorted(set(range(len(layers) - count, len(layers))) - chosen(count)):
-        why = (
-            f"the device has no kernel for {reasons[index]}"
-            if index in reasons
-            else "keys are shared with a layer there"
-        )
-        left[why].append("the head" if index == len(layers) - 1 else f"layer {index}")
-    for why, names in left.items():
+    offloaded = chosen(count)
+    _explain(set(range(len(layers) - count, len(layers))) - offloaded, len(layers) - 1, reasons)
+    description = f"{device}, {len(offloaded)}/{len(layers)} layers"
+    return Placement(offloaded, description, weigh(count)[2], any(layers[index] for index in offloaded))
+
+
+def _explain(left: set[int], head: int, lacks: dict[int, str]) -> None:
+    """A line for each reason that keeps layers on the CPU."""
+    by_reason = defaultdict(list)
+    for index in sorted(left):
+        why = f"the device has no kernel for {lacks[index]}" if index in lacks else "keys are shared with a layer there"
+        by_reason[why].append("the head" if index == head else f"layer {index}")
+    for why, names in by_reason.items():
         listed = ", ".join(names).replace(", layer", ",").replace("layer", "layers" if len(names) > 1 else "layer")
         _log.warning("%s stay%s on the CPU: %s", listed, "s" * (len(names) == 1), why)
-    return Placement(chosen(count), len(layers), weigh(count)[2], any(layers[index] for index in chosen(count)))
 
 
 def _mib(size: int) -> str:

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from forerun.backends.fusion import Products, Stage, fuse, profile_name, results, weights_of
+from forerun.backends.fusion import IDENTITY, Products, Stage, fuse, profile_name, results, weights_of
 from forerun.backends.opencl.device import FUNCTIONS, Device, Source, source
 from forerun.backends.opencl.launches import Argument, Grid, Launch, Memory, padded, rounded
 from forerun.backends.opencl.matrices import FIELDS, TILE, product_grid, source_for
@@ -20,7 +20,6 @@ from forerun.graph.backend import BackendOptions
 from forerun.graph.ops import Function, Op
 
 _ROWS = source("rows")
-_IDENTITY = Function("identity")
 _OUTPUT_BYTES = 64 << 20  # the logits of a step with many outputs are made in pieces of this size
 # These read a row's record, so they come before the rows that want no output are dropped.
 _PLACED = ops.Lookup | ops.Given | ops.Scales | ops.Rope | ops.Cells | ops.Attention
@@ -153,7 +152,7 @@ class Plan:
             case ops.Gated(x, up, function):
                 self._each("gate", "combine", stage.width, (at[x], x.width, *_ending(function, at[up], True), *out))
             case ops.Add(x, right):
-                self._each("add", "combine", stage.width, (at[x], x.width, *_ending(_IDENTITY, at[right]), *out))
+                self._each("add", "combine", stage.width, (at[x], x.width, *_ending(IDENTITY, at[right]), *out))
         return None
 
     def _products(self, stage: Products, rows: int) -> None:
@@ -162,7 +161,7 @@ class Plan:
             self._work.append(Watch(weights_of(stage), x))
         for p in stage.projections:
             out, residual = self._take(p.result, rows), self._at[p.residual] if p.residual else None
-            passes = [(p.gate, _ending(p.function)), (p.product, _ending(_IDENTITY, out, True))] if p.gate else None
+            passes = [(p.gate, _ending(p.function)), (p.product, _ending(IDENTITY, out, True))] if p.gate else None
             for product, ending in passes or [(p.product, _ending(p.function, residual))]:
                 bias, code = self._constant(product.bias), source_for(product.weight.type)
                 for slab in self.store.slabs(product.weight):
