@@ -3,6 +3,7 @@
 import mmap
 import re
 import struct
+import sys
 from pathlib import Path
 from typing import Any, TypeVar, overload
 
@@ -65,7 +66,7 @@ class Tensor:
 
     def release(self) -> None:
         """Takes the tensor's pages out of the resident set. They are read again if they are used again."""
-        if self.data.size:
+        if sys.platform != "win32" and self.data.size:  # Windows has no madvise
             start = self._start - self._start % mmap.PAGESIZE
             self._buffer.madvise(mmap.MADV_DONTNEED, start, self._start + self.data.size - start)
 
