@@ -1,7 +1,7 @@
 #include "machine.h"
 
 #if defined(__x86_64__)
-#include <cpuid.h>
+#include "x86.h"
 #elif defined(__aarch64__) && defined(__linux__)
 #include <sys/auxv.h>
 #endif
@@ -24,24 +24,18 @@ std::vector<const KernelSet*> usable_kernel_sets() {
     std::vector<const KernelSet*> sets{&kernels_portable};
 #if defined(FORERUN_PORTABLE_ONLY)
 #elif defined(__x86_64__)
-    if (!__builtin_cpu_supports("avx2") || !__builtin_cpu_supports("fma")) return sets;  // all of these have F16C
-    sets.push_back(&kernels_avx2);
+    const X86Features cpu = x86_features();
+    if (cpu.avx2) sets.push_back(&kernels_avx2);
 #ifndef FORERUN_FEW_SETS
-    // Older compilers have no name for AVX-VNNI.
-    if (unsigned a, b, c, d; __get_cpuid_count(7, 1, &a, &b, &c, &d) && a & 1 << 4) sets.push_back(&kernels_avx2_vnni);
+    if (cpu.avx2_vnni) sets.push_back(&kernels_avx2_vnni);
+    if (cpu.avx512) sets.push_back(&kernels_avx512);
 #endif
-    if (!__builtin_cpu_supports("avx512bw") || !__builtin_cpu_supports("avx512dq") ||
-        !__builtin_cpu_supports("avx512vl"))
-        return sets;
-#ifndef FORERUN_FEW_SETS
-    sets.push_back(&kernels_avx512);
-#endif
-    if (__builtin_cpu_supports("avx512vnni")) sets.push_back(&kernels_avx512_vnni);
+    if (cpu.avx512_vnni) sets.push_back(&kernels_avx512_vnni);
 #elif defined(__aarch64__)
     sets.push_back(&kernels_neon);
 #if defined(__linux__)
     if (getauxval(AT_HWCAP) & HWCAP_ASIMDDP) sets.push_back(&kernels_neon_dotprod);
-#elif defined(__ARM_FEATURE_DOTPROD)
+#elif defined(__APPLE__) || defined(__ARM_FEATURE_DOTPROD)  // every ARM Mac has it
     sets.push_back(&kernels_neon_dotprod);
 #endif
 #endif

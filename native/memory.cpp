@@ -1,15 +1,36 @@
 #include "memory.h"
 
+#ifdef _WIN32
+#include <windows.h>
+#else
 #include <sys/mman.h>
+#endif
 
 #include <algorithm>
 #include <cstdlib>
 #include <cstring>
 #include <new>
 
+#if defined(__has_feature) && !defined(__SANITIZE_ADDRESS__)
+#if __has_feature(address_sanitizer)  // as Clang says it
+#define __SANITIZE_ADDRESS__ 1
+#endif
+#endif
+
 namespace forerun {
 
-#ifdef __SANITIZE_ADDRESS__
+#if defined(_WIN32)
+// Untouched pages take no memory here either, but they count against the system's commit limit. Large pages would need
+// a privilege.
+constexpr size_t kChunkBytes = size_t{32} << 20;
+
+Mapping::Mapping(size_t bytes) : size_(bytes) {
+    void* start = VirtualAlloc(nullptr, bytes ? bytes : 1, MEM_RESERVE | MEM_COMMIT, PAGE_READWRITE);
+    if (!start) throw std::bad_alloc();
+    owner_.reset(start, [](void* address) { VirtualFree(address, 0, MEM_RELEASE); });
+    data_ = static_cast<uint8_t*>(start);
+}
+#elif defined(__SANITIZE_ADDRESS__)
 // The sanitizer guards the ends of heap blocks only.
 constexpr size_t kChunkBytes = 0;
 

@@ -1,6 +1,8 @@
 #include "thread_pool.h"
 
+#ifndef _WIN32
 #include <unistd.h>
+#endif
 
 #include <chrono>
 #include <stdexcept>
@@ -9,6 +11,14 @@
 
 namespace forerun {
 namespace {
+
+int this_process() {
+#ifdef _WIN32
+    return 0;  // nothing forks there
+#else
+    return getpid();
+#endif
+}
 
 // Spins for a few microseconds at most, then offers the core to any thread that has work to do.
 bool spin_until(auto done) {
@@ -29,7 +39,7 @@ bool spin_until(auto done) {
 ThreadPool::ThreadPool(int threads, std::chrono::microseconds spin_time)
     : ranges_(threads),
       workers_(std::make_unique<std::vector<std::thread>>()),
-      process_(getpid()),
+      process_(this_process()),
       spin_time_(spin_time),
       used_(threads) {
     try {
@@ -41,7 +51,7 @@ ThreadPool::ThreadPool(int threads, std::chrono::microseconds spin_time)
 }
 
 ThreadPool::~ThreadPool() {
-    if (getpid() == process_) {
+    if (this_process() == process_) {
         stop();
     } else {
         (void)workers_.release();  // a forked child has the handles, but no threads to join

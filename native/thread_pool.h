@@ -5,8 +5,6 @@
 // collapse with more threads than cores.
 #pragma once
 
-#include <sys/types.h>
-
 #include <atomic>
 #include <chrono>
 #include <cstdint>
@@ -47,7 +45,7 @@ class ThreadPool {
 
     std::vector<Range> ranges_;
     std::unique_ptr<std::vector<std::thread>> workers_;
-    pid_t process_;
+    int process_;
     std::chrono::microseconds spin_time_;
     std::atomic<int> used_;
     alignas(128) std::atomic<uint32_t> generation_ = 0;

@@ -11,7 +11,7 @@ function(add_encoder_set lanes)
 endfunction()
 
 add_encoder_set(4)
-if(CMAKE_SYSTEM_PROCESSOR MATCHES "^(x86_64|AMD64)$")
+if(FORERUN_X86_64)
   add_encoder_set(8 -mavx2)
   add_encoder_set(16 -mavx512f -mavx512dq)
   target_compile_definitions(encoders PRIVATE FORERUN_WIDE_ENCODERS)

@@ -4,6 +4,10 @@
 #include <stdexcept>
 #include <string>
 
+#if defined(FORERUN_WIDE_ENCODERS)
+#include "../x86.h"
+#endif
+
 namespace forerun::quantize {
 
 extern const EncoderSet encoders_4, encoders_8, encoders_16;
@@ -11,8 +15,9 @@ extern const EncoderSet encoders_4, encoders_8, encoders_16;
 std::vector<EncoderSet> usable_encoder_sets() {
     std::vector<EncoderSet> sets{encoders_4};
 #if defined(FORERUN_WIDE_ENCODERS)
-    if (__builtin_cpu_supports("avx2")) sets.push_back(encoders_8);
-    if (__builtin_cpu_supports("avx512dq")) sets.push_back(encoders_16);
+    const X86Features cpu = x86_features();
+    if (cpu.avx2) sets.push_back(encoders_8);
+    if (cpu.avx512) sets.push_back(encoders_16);
 #endif
     return sets;
 }

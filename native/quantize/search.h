@@ -28,7 +28,7 @@ struct Integers {
 template <int... Levels>
 struct Codebook {
     static constexpr int kCount = sizeof...(Levels);
-    static constexpr float kLevels[] = {Levels...};
+    static constexpr float kLevels[kCount] = {Levels...};
     static constexpr float kLow = kLevels[0], kHigh = kLevels[kCount - 1];
     static constexpr bool kAffine = false;
     static constexpr Reach kReach{-16, 5, 8};

@@ -4,6 +4,7 @@ import argparse
 import logging
 import os
 import re
+import sys
 from pathlib import Path
 
 from forerun.errors import InputError
@@ -11,6 +12,7 @@ from forerun.errors import InputError
 log = logging.getLogger(__name__)
 
 _NICENESS = {-1: 5, 0: 0, 1: -5, 2: -10, 3: -20}
+_WINDOWS_CLASSES = {-1: "BELOW_NORMAL", 1: "ABOVE_NORMAL", 2: "HIGH", 3: "REALTIME"}
 _MOST_CORES = 4096
 
 
@@ -46,13 +48,27 @@ def apply_process_options(args: argparse.Namespace) -> None:
     if args.hf_token:
         os.environ["HF_TOKEN"] = args.hf_token
     if args.cores:
-        if not hasattr(os, "sched_setaffinity"):
-            raise InputError("this system cannot bind a process to cores")
-        if not (cores := set(args.cores) & os.sched_getaffinity(0)):
+        _bind(set(args.cores))
+    if args.prio:
+        _set_priority(args.prio)
+
+
+def _bind(wanted: set[int]) -> None:
+    if sys.platform == "linux":
+        if not (cores := wanted & os.sched_getaffinity(0)):
             raise InputError(f"none of those cores is among ours: {sorted(os.sched_getaffinity(0))}")
         os.sched_setaffinity(0, cores)
-    if args.prio:
+    else:
+        raise InputError("a process can be bound to cores only on Linux")
+
+
+def _set_priority(level: int) -> None:
+    if sys.platform == "win32":  # which lowers a class that needs privileges by itself
+        import psutil
+
+        psutil.Process().nice(getattr(psutil, f"{_WINDOWS_CLASSES[level]}_PRIORITY_CLASS"))
+    else:
         try:
-            os.setpriority(os.PRIO_PROCESS, 0, _NICENESS[args.prio])
+            os.setpriority(os.PRIO_PROCESS, 0, _NICENESS[level])
         except PermissionError:
-            log.warning("--prio %d needs more privileges; the priority stays as it is", args.prio)
+            log.warning("--prio %d needs more privileges; the priority stays as it is", level)
