@@ -95,6 +95,17 @@ def test_version_2_is_read(tmp_path):
     assert GGUFFile(path).tensors["t"].to_float().tolist() == [0] * 32
 
 
+def test_a_tensor_without_dimensions_is_one_value(tmp_path):
+    (path := tmp_path / "scalar.gguf").write_bytes(file_bytes(tensors=[tensor(extents=(), kind=Type.I8)]))
+    assert GGUFFile(path).tensors["t"].to_float().tolist() == [0]
+
+
+def test_an_empty_tensor_cannot_hide_absurd_axes(tmp_path):
+    (path := tmp_path / "empty.gguf").write_bytes(file_bytes(tensors=[tensor(extents=(2**40, 2**40, 0))]))
+    with pytest.raises(ModelError, match="absurdly large"):
+        GGUFFile(path)
+
+
 def test_shards_read_as_one_file(model, shards):
     whole, split = GGUFFile(model), GGUFFile(shards[0])
     assert split.paths == shards

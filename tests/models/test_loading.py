@@ -1,7 +1,11 @@
+import tracemalloc
+
 import numpy as np
 import pytest
 
-from forerun import LLM, ModelError
+from forerun import LLM, ModelError, models
+from forerun.formats.gguf import GGUFFile
+from forerun.models.parameters import Parameters
 from tests.edited_models import edited
 
 
@@ -36,3 +40,30 @@ def test_weights_that_are_not_finite_give_an_error_and_no_text(tiny, tmp_path):
     llm = LLM(edited(tiny(), tmp_path / "m.gguf", tensors={"blk.0.ffn_norm.weight": np.full(64, np.nan)}))
     with pytest.raises(ModelError, match="NaN"):
         llm.generate("Hello")
+
+
+@pytest.mark.parametrize("value", [5e-324, 1e308, -1.0, np.nan])
+def test_a_number_that_float32_cannot_hold_is_refused(tiny, value):
+    file = GGUFFile(tiny())
+    file.metadata |= {"llama.rope.scaling.type": "yarn", "llama.rope.scaling.yarn_beta_fast": value}
+    with pytest.raises(ModelError, match="yarn_beta_fast is"):
+        models.load(file).program()
+
+
+def test_nested_arrays_are_no_list_of_numbers(tiny):
+    file = GGUFFile(tiny())
+    file.metadata["llama.sections"] = [np.ones(1), np.ones(2)]
+    with pytest.raises(ModelError, match="must list numbers"):
+        Parameters(file).numbers("sections")
+
+
+def test_decoder_layers_that_are_not_there_cost_no_memory(encoder):
+    file = GGUFFile(encoder("t5"))
+    file.metadata["t5.decoder_block_count"] = 2**18
+    model = models.load(file)
+    tracemalloc.start()
+    with pytest.raises(ModelError, match=r"dec\.blk\.3\.cross_attn_k\.weight is missing"):
+        model.program()
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < 1 << 22

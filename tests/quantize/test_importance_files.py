@@ -62,3 +62,11 @@ def test_damage_is_refused_or_leaves_usable_numbers(tmp_path_factory, dat, place
     except ModelError as error:
         usable = "\n" not in str(error)
     assert usable
+
+
+def test_a_chunk_size_of_zero_counts_as_unknown(tmp_path):
+    importance = observed()
+    importance.chunk_size = 0
+    write_importance(importance, tmp_path / "file")
+    write_importance(read_importance(tmp_path / "file"), tmp_path / "file", dat=True)
+    np.testing.assert_allclose(read_importance(tmp_path / "file").for_model(SHAPES)["dense"], MEANS["dense"], rtol=1e-6)

@@ -6,6 +6,7 @@ import re
 import struct
 from dataclasses import dataclass
 from functools import partial
+from itertools import chain
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -109,7 +110,7 @@ def _rows(found: dict[str, PlannedTensor], name: str) -> int:
 def _renamed(found: dict[str, PlannedTensor], layers: int, sizes: dict[str, int]) -> list[PlannedTensor]:
     """The tensors under GGUF's names. Names one that is missing, misshapen or unknown."""
     unused, tensors = dict(found), []
-    for layer in (None, *range(layers)):
+    for layer in chain([None], range(layers)):
         old, new, modules = (
             ("", "", _MODULES) if layer is None else (f"layers.{layer}.", f"blk.{layer}.", _LAYER_MODULES)
         )

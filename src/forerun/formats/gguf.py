@@ -52,7 +52,8 @@ class Tensor:
     def to_float(self, rows: slice = slice(None)) -> NDArray[np.float32]:
         """The values as float32, or some rows of a matrix. For an F32 tensor this is a read-only view of the file."""
         if self.type.name in _PLAIN_TYPES or not self.data.size:
-            return self.data.view(_PLAIN_TYPES.get(self.type.name, "u1")).reshape(self.shape)[rows].astype(np.float32)
+            values = self.data.view(_PLAIN_TYPES.get(self.type.name, "u1")).reshape(self.shape or 1)
+            return values[rows].astype(np.float32)
         try:
             return dequantize(self.data.reshape(*self.shape[:-1], -1)[rows], self.type)
         except NotImplementedError:

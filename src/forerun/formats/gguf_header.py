@@ -172,7 +172,7 @@ class _Reader:
             raise ModelError(f"{dimensions} dimensions are more than the {_MAX_DIMENSIONS} allowed")
         shape = tuple(reversed([self.number("<Q") for _ in range(dimensions)]))
         elements = math.prod(shape)
-        if max((elements, *shape)) > _MAX_EXTENT:
+        if math.prod(filter(None, shape)) > _MAX_EXTENT:  # NumPy minds the other axes of an empty array too
             raise ModelError(f"the shape {shape} is absurdly large")
         code = self.number("<I")
         if code not in GGML_QUANT_SIZES:

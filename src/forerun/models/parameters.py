@@ -1,7 +1,6 @@
 """Checked access to a model file's hyperparameters and tensors."""
 
 import logging
-import math
 
 import numpy as np
 
@@ -11,6 +10,7 @@ from forerun.graph.ops import Floats
 
 _log = logging.getLogger(__name__)
 MAX_SIZE = 2**24  # far above any real width, count or context, and far below what the native core's ints hold
+_LEAST_NUMBER, _GREATEST_NUMBER = 1e-45, 3.4e38  # no product of a few such numbers overflows a double
 
 
 class TensorError(ModelError):
@@ -63,17 +63,17 @@ class Parameters:
         """A positive number. Files say 0 for one that they leave to the default."""
         key = f"{self._file.architecture}.{key}"
         value = float(self._file.get(key, float) if default is None else self._file.get(key, float, 0.0) or default)
-        if not 0 <= value < math.inf:
-            raise self.error(f"{key} is {value}, but must be a positive number")
+        if value and not _LEAST_NUMBER <= value <= _GREATEST_NUMBER:
+            raise self.error(f"{key} is {value}, but must be a positive number that float32 holds")
         return value
 
     def numbers(self, key: str) -> list[float]:
         """A list, which is empty if the key is absent."""
         key = f"{self._file.architecture}.{key}"
-        values = np.ravel(self._file.metadata.get(key, ()))
-        if values.dtype.kind not in "biuf" or not np.isfinite(values).all():
+        values = self._file.metadata.get(key, ())
+        if isinstance(values, list | str) or not np.isfinite(values).all():  # a list holds strings or arrays
             raise self.error(f"{key} must list numbers")
-        return list(map(float, values))
+        return list(map(float, np.ravel(values)))
 
     def text(self, key: str, default: str) -> str:
         return str(self._file.get(f"{self._file.architecture}.{key}", str, default))

@@ -20,12 +20,12 @@ _KEYS = gguf.Keys.IMatrix
 
 
 def read_importance(path: Path, chunk_size: int = 512) -> Importance:
-    """A .dat file counts chunks without saying how long they were, so `chunk_size` stands in for that."""
+    """`chunk_size` stands in where a file does not say how long its chunks were, as no .dat file does."""
     if not path.is_file():
         raise ModelError(f"{path}: {'it is not a regular file' if path.exists() else 'there is no such file'}")
     with path.open("rb") as file:
         is_gguf = file.read(4) == b"GGUF"
-    importance = _read_gguf(GGUFFile(path)) if is_gguf else _read_dat(path, chunk_size)
+    importance = _read_gguf(GGUFFile(path), chunk_size) if is_gguf else _read_dat(path, chunk_size)
     for name, squares in importance.tensors.items():
         if not all(np.isfinite(part).all() and (part >= 0).all() for part in squares):
             raise ModelError(f"{path}: the entry for {name!r:.80} holds a negative number, NaN or infinity")
@@ -37,12 +37,12 @@ def write_importance(importance: Importance, path: Path, *, dat: bool = False) -
         (_write_dat if dat else _write_gguf)(importance, partial)
 
 
-def _read_gguf(file: GGUFFile) -> Importance:
+def _read_gguf(file: GGUFFile, chunk_size: int) -> Importance:
     names = [name.removesuffix(_SUMS) for name in file.tensors if name.endswith(_SUMS) and name.isprintable()]
     if not names:
         raise ModelError(f"{file.path}: it is a GGUF file, but not an importance matrix")
     datasets = [str(name) for name in file.get(_KEYS.DATASETS, list, [])]
-    importance = Importance(_count(file, _KEYS.CHUNK_SIZE), _count(file, _KEYS.CHUNK_COUNT), datasets)
+    importance = Importance(_count(file, _KEYS.CHUNK_SIZE) or chunk_size, _count(file, _KEYS.CHUNK_COUNT), datasets)
     for name in names:
         if name + _COUNTS not in file.tensors:
             raise ModelError(f"{file.path}: the entry for {name!r:.80} has no counts")
