@@ -23,7 +23,7 @@ class ExpectedText:
 
 def main() -> None:
     drafter = ExpectedText()
-    with LLM(sys.argv[1], draft=drafter) as llm:
+    with LLM(sys.argv[1] if sys.argv[1:] else "HuggingFaceTB/SmolLM2-360M-Instruct", draft=drafter) as llm:
         drafter.expected = llm.tokenize("Monday, Tuesday, Wednesday, Thursday, Friday, Saturday, Sunday.")
         out = llm.generate("The days of the week are Monday, Tuesday,", max_tokens=12, temperature=0)
     print(out.text)

@@ -1,11 +1,20 @@
 import asyncio
+import dataclasses
+import inspect
+import re
 import subprocess
 import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
 
-from forerun import LLM, ContextOverflowError, InputError
+import forerun
+from forerun import LLM, Completion, ContextOverflowError, Drafter, InputError
+from forerun.engine.context import Context
+from forerun.engine.request import Timings
+from forerun.graph.batch import Batch
+from forerun.llm import Options
 
 QUESTION = [{"role": "user", "content": "What is the capital of France?"}]
 
@@ -21,6 +30,7 @@ def test_a_real_model_answers(llm):
     assert "Paris" in out.text
     assert (out.finish_reason, out.timings.predicted_n) == ("stop", len(out.tokens))
     assert llm.detokenize(out.tokens) == out.text
+    assert [token for token in out.tokens if token in llm.end_tokens] == out.tokens[-1:]
 
 
 def test_the_next_turn_evaluates_only_new_text(llm):
@@ -93,6 +103,7 @@ def test_bad_requests_are_named(llm, prompt, options, cause):
         ({"n_ctx": 10**5, "cache_ram": 1}, "does not fit"),
         ({"cache_type_k": "q4_0"}, "unknown cache type 'q4_0'"),
         ({"draft": "fast"}, "draft must be"),
+        ({"lookup_cache_static": 5}, "lookup_cache_static must be a file"),
     ],
 )
 def test_bad_settings_are_named(tiny, options, cause):
@@ -111,3 +122,30 @@ def test_running_needs_no_pytorch(tiny):
     program = f"import sys, forerun; forerun.LLM({str(tiny())!r}).generate('a', max_tokens=2); print(*sys.modules)"
     modules = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, check=True).stdout.split()
     assert not {"torch", "transformers", "huggingface_hub"} & set(modules)
+
+
+def test_a_file_may_be_named_from_the_home_folder(tiny, tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    with LLM(tiny(), lookup_cache_dynamic="~/ngrams") as llm, llm.context() as ctx:
+        llm.generate([9] * 5, max_tokens=9, ignore_eos=True)
+        ctx.save(ctx.sequence([9] * 5), "~/state")
+        assert len(ctx.load("~/state")) == 5
+    assert {"ngrams", "state"} <= {path.name for path in tmp_path.iterdir()}
+
+
+def test_the_reference_has_every_public_name_and_signature():
+    page = (Path(__file__).parents[1] / "docs" / "python.md").read_text(encoding="utf-8")
+    listed = set(re.findall(r"`([^`\n]+)`", page))
+    wanted = {*forerun.__all__, *Options.__annotations__, *list(inspect.signature(LLM).parameters)[1:]}
+    wanted |= {field.name for kind in (Completion, Timings) for field in dataclasses.fields(kind)}
+    for_the_engine = {"add_cells", "add_whole", "steps", "with_all_outputs"}
+    for kind in LLM, Drafter, Context, Batch:
+        for name, member in vars(kind).items():
+            if not name.startswith("_") and name not in for_the_engine:
+                wanted.add(name if isinstance(member, property) else name + _untyped_signature(member))
+    assert not wanted - listed
+
+
+def _untyped_signature(method):
+    _, *parameters = inspect.signature(method).parameters.values()
+    return str(inspect.Signature([one.replace(annotation=one.empty) for one in parameters])).replace("'", '"')

@@ -21,9 +21,13 @@ __all__ = [
     "ModelError",
 ]
 
+if not TYPE_CHECKING:  # a type checker that saw __getattr__ would accept any misspelt name
 
-def __getattr__(name: str) -> object:
-    """Imports the engine on first use, so that commands which do not need it start at once."""
-    if name not in __all__:
-        raise AttributeError(f"module 'forerun' has no attribute {name!r}")
-    return getattr(importlib.import_module("forerun.llm"), name)
+    def __getattr__(name: str) -> object:
+        """Imports the engine on first use, so that commands which do not need it start at once."""
+        if name not in __all__:
+            raise AttributeError(f"module 'forerun' has no attribute {name!r}")
+        return getattr(importlib.import_module("forerun.llm"), name)
+
+    def __dir__() -> list[str]:
+        return sorted({*globals(), *__all__})

@@ -13,7 +13,7 @@ import numpy as np
 from forerun.drafting.options import DraftOptions
 from forerun.drafting.protocols import Drafter
 from forerun.embedding import Embedder
-from forerun.engine.context import Context
+from forerun.engine.context import Context, file_path
 from forerun.engine.generation import GenerationOptions, whole
 from forerun.engine.request import Completion, Piece, Request
 from forerun.errors import InputError
@@ -28,7 +28,8 @@ from forerun.sampling.options import Bias
 Prompt = str | Sequence[int]
 Messages = Sequence[Mapping[str, Any]]
 Pooling = Literal["none", "mean", "cls", "last"]
-ScaledFiles = ModelName | Sequence[ModelName] | Mapping[ModelName, float]
+# A mapping's keys are invariant, so a dict[str, float] is no Mapping[ModelName, float].
+ScaledFiles = ModelName | Sequence[ModelName] | Mapping[str, float] | Mapping[Path, float] | Mapping[ModelName, float]
 
 
 class Options(TypedDict, total=False):
@@ -120,14 +121,15 @@ class LLM:
             device=device,
             device_layers=None if n_gpu_layers is None else whole("n_gpu_layers", n_gpu_layers, -1),
         )
-        static, dynamic = (Path(path) if path else None for path in (lookup_cache_static, lookup_cache_dynamic))
+        static = file_path("lookup_cache_static", lookup_cache_static) if lookup_cache_static else None
+        dynamic = file_path("lookup_cache_dynamic", lookup_cache_dynamic) if lookup_cache_dynamic else None
         drafting = DraftOptions(draft, whole("draft_max", draft_max, 0), draft_model, static, dynamic)
         rope = rope_overrides(rope_scaling, rope_freq_base, rope_freq_scale)
         adjustments = Adjustments(_scaled(lora), _scaled(control_vectors), control_vector_layers, rope)
         if not isinstance(mmproj, str | os.PathLike | bool | None):
             raise InputError(f"mmproj must be a file, True or False, not {mmproj!r:.40}")
         media = MediaOptions(
-            mmproj is not False if isinstance(mmproj, bool | None) else Path(mmproj).expanduser(),
+            mmproj is not False if isinstance(mmproj, bool | None) else file_path("mmproj", mmproj),
             None if image_min_tokens is None else whole("image_min_tokens", image_min_tokens, 1),
             None if image_max_tokens is None else whole("image_max_tokens", image_max_tokens, 1),
         )
@@ -151,6 +153,11 @@ class LLM:
     def n_ctx(self) -> int:
         """The most tokens in a prompt and its output together."""
         return self._runtime.n_ctx
+
+    @property
+    def end_tokens(self) -> frozenset[int]:
+        """The ids with which the model ends a text or a turn."""
+        return self._runtime.tokenizer.end_of_generation
 
     @overload
     def generate(self, prompt: Prompt, **options: Unpack[Options]) -> Completion: ...  # type: ignore[overload-overlap]
@@ -187,6 +194,23 @@ class LLM:
         finally:
             request.cancelled = True
 
+    @overload
+    def embed(  # type: ignore[overload-overlap]
+        self, texts: str, *, pooling: Pooling | None = None, normalize: bool | int = True, truncate: bool = False
+    ) -> Floats: ...
+    @overload
+    def embed(
+        self, texts: Sequence[Prompt], *, pooling: Literal["none"], normalize: bool | int = True, truncate: bool = False
+    ) -> list[Floats]: ...
+    @overload
+    def embed(
+        self,
+        texts: Sequence[Prompt],
+        *,
+        pooling: Literal["mean", "cls", "last"] | None = None,
+        normalize: bool | int = True,
+        truncate: bool = False,
+    ) -> Floats: ...
     def embed(
         self,
         texts: str | Sequence[Prompt],
@@ -194,7 +218,7 @@ class LLM:
         pooling: Pooling | None = None,
         normalize: bool | int = True,
         truncate: bool = False,
-    ) -> Any:
+    ) -> Floats | list[Floats]:
         """A float32 row for each text, or one vector for a string. With pooling "none", a matrix in place of each."""
         embedder, alone = Embedder(self._runtime, pooling), isinstance(texts, str)
         readings = embedder.inputs([texts] if alone else _listed("texts", texts), "texts", truncate=truncate)
@@ -262,4 +286,5 @@ def _scaled(files: ScaledFiles) -> list[tuple[Path, float]]:
     paths = [files] if isinstance(files, str | os.PathLike) else files
     if not isinstance(paths, list | tuple | Mapping) or not all(isinstance(path, str | os.PathLike) for path in paths):
         raise InputError(f"expected a file, a list of files, or a dict from files to scales, not {files!r:.60}")
-    return [(Path(path), paths[path] if isinstance(paths, Mapping) else 1.0) for path in paths]
+    scaled = paths.items() if isinstance(paths, Mapping) else [(path, 1.0) for path in paths]
+    return [(file_path("an adapter", path), scale) for path, scale in scaled]

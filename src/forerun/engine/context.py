@@ -41,13 +41,13 @@ class Context:
     def save(self, sequence: Sequence, path: str | os.PathLike[str]) -> None:
         """Writes the committed tokens and their keys and values. The file is replaced in one step."""
         with self._turn(sequence) as engine:
-            write_state(Path(path), engine.runner, self._identity(), sequence)
+            write_state(file_path("path", path), engine.runner, self._identity(), sequence)
 
     def load(self, path: str | os.PathLike[str]) -> Sequence:
         """A new sequence from a saved one. Later requests whose prompts begin alike reuse it too."""
         with self._turn() as engine:
             engine.sweep()
-            return self._own(read_state(Path(path), engine.runner, self._identity()))
+            return self._own(read_state(file_path("path", path), engine.runner, self._identity()))
 
     def batch(self, capacity: int | None = None) -> Batch:
         """An empty batch, by default with room for a whole context."""
@@ -82,11 +82,13 @@ class Context:
             engine.runner.cache.truncate(sequence, _whole(length))
 
     def release(self, sequence: Sequence) -> None:
+        """Ends a sequence. What it committed stays in the cache until the room is needed."""
         with self._turn(sequence) as engine:
             engine.runner.cache.release(sequence)
             self._sequences.remove(sequence)
 
     def close(self) -> None:
+        """Releases every sequence."""
         for sequence in list(self._sequences):
             self.release(sequence)
         self._engine = None
@@ -103,6 +105,12 @@ class Context:
             if not all(isinstance(sequence, Sequence) and sequence in self._sequences for sequence in sequences):
                 raise InputError("the sequence was released, or belongs to another context")
             yield self._engine
+
+
+def file_path(name: str, value: object) -> Path:
+    if not isinstance(value, str | os.PathLike):
+        raise InputError(f"{name} must be a file's name, not {value!r:.40}")
+    return Path(os.path.expanduser(value))  # noqa: PTH111  (pathlib's own raises for an unknown user)
 
 
 def _whole(number: int) -> int:
