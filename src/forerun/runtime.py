@@ -3,29 +3,24 @@
 import logging
 import os
 import sys
-from collections.abc import Callable, Mapping, Sequence, Sized
+from collections.abc import Mapping, Sequence, Sized
 from dataclasses import replace
-from functools import cache, cached_property
+from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from forerun import hub, models
 from forerun.backends.choice import choose_device, open_backend
 from forerun.backends.resources import free_memory
-from forerun.drafting.auto import AutoDrafts
-from forerun.drafting.ngram_cache import NgramDrafts
 from forerun.drafting.options import DraftOptions
-from forerun.drafting.protocols import Drafter, DraftSource, UserDrafts
-from forerun.drafting.tiers import Tiers
 from forerun.engine.context import Context
-from forerun.engine.draft_model import DraftModel
+from forerun.engine.drafters import Drafters
 from forerun.engine.engine import Engine
 from forerun.engine.generation import GenerationOptions
 from forerun.engine.lane import Lane
 from forerun.engine.request import Request
 from forerun.engine.runner import Runner
 from forerun.engine.saved import Identity
-from forerun.engine.scope import Scope
 from forerun.engine.windows import Shift, without_edits
 from forerun.errors import ContextOverflowError, InputError, ModelError
 from forerun.formats.gguf import GGUFFile
@@ -84,8 +79,8 @@ class Runtime:
         self.vision = self._open_vision(model, options, media or MediaOptions())
 
         # Whatever can be wrong with drafting shows before the weights take their time to load.
-        self._tiers = self._open_tiers(drafting) if drafting.uses_tiers else None
-        drafts = self._draft_source(drafting, options)
+        small = self._open_draft_model(drafting.model, options) if drafting.model else None
+        self._drafters = Drafters(drafting, self.tokenizer, small)
         if drafting.model and options.cache_bytes:
             options = replace(options, cache_bytes=options.cache_bytes - options.cache_bytes // _DRAFT_POOL_PART)
         n_ctx = options.n_ctx or min(self.trained_context, positions)
@@ -102,11 +97,12 @@ class Runtime:
         self._source = self.program.source and SourceEncoder(self.program.source, options, self.n_ctx)
         self.limits = Limits(self.program.vocab_size, self.program.embedding_width, self.n_ctx)
         longest = min(drafting.longest, LOGGED_ROWS) if self.program.recurrent else drafting.longest
-        self.engine = Engine(Runner(self.backend, self.limits, options.step_rows), drafts, longest)
+        runner = Runner(self.backend, self.limits, options.step_rows, options.spare_pages)
+        self.engine = Engine(runner, self._drafters.source_for, longest)
 
     @cached_property
     def template(self) -> ChatTemplate:
-        return ChatTemplate.of(self.file, self.tokenizer, self._chat_template, self.vision)
+        return ChatTemplate.of(self.file, self.tokenizer, self._chat_template, self.vision, bare=bool(self._source))
 
     @cached_property
     def identity(self) -> Identity:
@@ -183,8 +179,7 @@ class Runtime:
         if not self.engine.turns.entered:  # a signal handler may bring us here in the middle of a step
             with self.engine.turns.alone():
                 self.engine.sweep()
-        if self._tiers:
-            self._tiers.save()
+        self._drafters.save()
 
     def _open_vision(self, model: ModelName, options: BackendOptions, media: MediaOptions) -> "Vision | None":
         path = hub.projector_of(model, self.file.path) if media.projector is True else media.projector
@@ -198,39 +193,15 @@ class Runtime:
         vision.check_fit(self.program, self.tokenizer)
         return vision
 
-    def _open_tiers(self, drafting: DraftOptions) -> Tiers:
-        static, dynamic = drafting.static_cache, drafting.dynamic_cache
-        fingerprint = self.tokenizer.fingerprint if static or dynamic else b""  # slow to work out, and only for files
-        return Tiers(len(self.tokenizer), fingerprint, static=static, dynamic=dynamic)
-
-    def _draft_source(self, drafting: DraftOptions, options: BackendOptions) -> Callable[[int], DraftSource] | None:
-        """Each owner gets a source of its own. The dynamic cache's file is the first owner's."""
-        size, method, first = len(self.tokenizer), drafting.method, self._tiers
-        if isinstance(method, Drafter):
-            return lambda _: UserDrafts(method, size)
-        if drafting.model:
-            pool = (options.cache_bytes or free_memory() // 2) // _DRAFT_POOL_PART
-            small = Runtime(
-                drafting.model,
-                replace(options, n_ctx=0, cache_bytes=pool, device="none"),
-                DraftOptions("off"),
-                media=MediaOptions(False),
-            )
-            if small.program.encodes or small.program.source:
-                raise ModelError(f"{small.file.path}: a draft model must be a decoder")
-            _check_same_vocabulary(small, self.tokenizer)
-            runner = small.engine.runner
-            return cache(lambda owner: DraftModel(runner, size, Scope(owner)))
-        if not first:
-            return None
-        static, source = drafting.static_cache, AutoDrafts if method == "auto" else NgramDrafts
-        fingerprint = self.tokenizer.fingerprint if static else b""
-        return cache(lambda owner: source(Tiers(size, fingerprint, static=static) if owner else first))
-
-
-def _check_same_vocabulary(small: Runtime, tokenizer: Tokenizer) -> None:
-    """Sizes of one family differ in padding and in a few control tokens, which costs no more than wrong guesses."""
-    ours, theirs = tokenizer.tokens, small.tokenizer.tokens
-    different = abs(len(ours) - len(theirs)) + sum(a != b for a, b in zip(ours, theirs, strict=False))
-    if different > len(ours) // 100:
-        raise ModelError(f"{small.file.path}: the draft model has another vocabulary: {different} tokens differ")
+    def _open_draft_model(self, model: ModelName, options: BackendOptions) -> Runner:
+        pool = (options.cache_bytes or free_memory() // 2) // _DRAFT_POOL_PART
+        options = replace(options, n_ctx=0, cache_bytes=pool, device="none")
+        small = Runtime(model, options, DraftOptions("off"), media=MediaOptions(False))
+        if small.program.encodes or small.program.source:
+            raise ModelError(f"{small.file.path}: a draft model must be a decoder")
+        # Sizes of one family differ in padding and in a few control tokens, which costs no more than wrong guesses.
+        ours, theirs = self.tokenizer.tokens, small.tokenizer.tokens
+        different = abs(len(ours) - len(theirs)) + sum(a != b for a, b in zip(ours, theirs, strict=False))
+        if different > len(ours) // 100:
+            raise ModelError(f"{small.file.path}: the draft model has another vocabulary: {different} tokens differ")
+        return small.engine.runner

@@ -96,3 +96,18 @@ def test_the_least_recently_used_prefix_goes_first():
     assert [use([token] * 128) for token in (1, 2, 1, 3, 1, 2)] == [0, 0, 128, 0, 128, 0]
     with pytest.raises(CacheFullError):
         use([4] * 257)
+
+
+def test_with_spare_pages_old_prefixes_stop_at_what_sequences_have_needed():
+    cache, touched = Cache(1000, lambda *_: None, spare=3), set()
+    for number in range(50):
+        sequence = cache.start(tokens := [7] * 128 + [100 + number] * 128)
+        assert len(sequence) == (128 if number else 0)
+        cache.reserve({sequence: 256})
+        sequence.pending = tokens[len(sequence) :]
+        cache.commit(sequence, len(sequence.pending))
+        cache.publish(sequence, finished=True)
+        touched.update(sequence.pages)
+        cache.release(sequence)
+    assert cache.audit() == 0
+    assert len(touched) <= 4 + 3 + 2  # it makes room after it has taken its two new pages

@@ -16,6 +16,7 @@ COMMANDS = {
     "run": "complete a prompt or hold a conversation",
     "convert": "make a GGUF file from a checkpoint, a LoRA adapter or an old GGML file",
     "serve": "answer HTTP requests, as OpenAI, Anthropic and llama-server do",
+    "batch": "answer a file of requests in OpenAI's batch format, here or on a Ray cluster",
     "embed": "turn texts into vectors, or rank them against a query",
     "tokenize": "show the tokens of a text",
     "perplexity": "measure how well a model predicts a text",

@@ -5,7 +5,7 @@ that is about to write to one gets a copy.
 """
 
 from collections import Counter
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from itertools import chain, takewhile
 
 from forerun.engine.prefixes import PrefixIndex
@@ -19,8 +19,16 @@ from forerun.graph.state import State
 
 
 class Cache:
-    def __init__(self, page_count: int, copy_page: Callable[[int, int], None], states: States | None = None) -> None:
+    def __init__(
+        self,
+        page_count: int,
+        copy_page: Callable[[int, int], None],
+        states: States | None = None,
+        spare: int | None = None,
+    ) -> None:
+        """With `spare`, old prefixes get only that many pages beyond the most that sequences have held at once."""
         self._page_count, self._copy_page = page_count, copy_page
+        self._spare, self._most_held = spare, 0
         self.states = states or States()
         self._users: Counter[int] = Counter()  # how many sequences hold a page
         self._index = PrefixIndex()
@@ -64,6 +72,9 @@ class Cache:
             if self._page_to_copy(sequence) is not None:
                 self._unshare(sequence, len(sequence) // PAGE_TOKENS)
             sequence.pages += [self._allocate() for _ in range(len(sequence.pages), pages_for(end))]
+        if self._spare is not None:
+            self._most_held = max(self._most_held, self.held)
+            self._shrink_to(self._most_held + self._spare)
 
     def edit(self, sequence: Sequence, first: int) -> None:
         """Lets a sequence rewrite its cells from index `first` on. It will publish no more pages."""
@@ -167,12 +178,19 @@ class Cache:
     def _evict(self, writers: Iterable[Sequence]) -> None:
         """Forgets the least recently used page. Failing that, one that only forces a writer to make a copy."""
         copied = {page for page in map(self._page_to_copy, writers) if page is not None and self._users[page] == 1}
-        unused = (page for page in self._index.leaves() if page not in self._users)
-        victim = next(chain(unused, (page for page in self._index.leaves() if page in copied)), None)
+        victim = next(chain(self._unused(), (page for page in self._index.leaves() if page in copied)), None)
         if victim is None:
             size = self._page_count * PAGE_TOKENS
             raise CacheFullError(f"the KV cache of {size} tokens is full: release a sequence or raise its cap")
         self._forget(victim)
+
+    def _shrink_to(self, pages: int) -> None:
+        while self._page_count - len(self._free) > pages and (victim := next(self._unused(), None)) is not None:
+            self._forget(victim)
+
+    def _unused(self) -> Iterator[int]:
+        """The pages that can be freed, least recently used first."""
+        return (page for page in self._index.leaves() if page not in self._users)
 
     def _unshare(self, sequence: Sequence, at: int) -> None:
         shared, sequence.pages[at] = sequence.pages[at], self._allocate()

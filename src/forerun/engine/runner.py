@@ -12,9 +12,10 @@ from forerun.graph.ops import Floats
 
 
 class Runner:
-    def __init__(self, backend: Backend, limits: Limits, step_rows: int) -> None:
+    def __init__(self, backend: Backend, limits: Limits, step_rows: int, spare_pages: int | None = None) -> None:
         self.backend, self.limits, self.step_rows = backend, limits, step_rows
-        self.cache = Cache(backend.page_count, backend.copy_page, States(backend.slot_count, backend.copy_state))
+        states = States(backend.slot_count, backend.copy_state)
+        self.cache = Cache(backend.page_count, backend.copy_page, states, spare_pages)
 
     def decode(self, batch: Batch, *, hidden: bool = False) -> dict[Sequence, Floats]:
         """Returns each sequence's logits or hidden states. The tokens become pending, in place of any that were."""

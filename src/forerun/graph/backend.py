@@ -31,6 +31,7 @@ class BackendOptions:
     key_type: str = "f16"
     value_type: str = "f16"
     cache_bytes: int | None = None  # by default, half of the memory that is free once the weights are loaded
+    spare_pages: int | None = None  # see `Cache`; by default, old prefixes may fill the pool
     repack: bool | None = None  # by default, as many weights as fit in memory
     observer: Observer | None = None
     device: str | None = None  # none, opencl or opencl:N

@@ -22,7 +22,8 @@ class T5(Architecture):
         for layer in range(self.layers):
             x = self._feed(f"enc.blk.{layer}", self._attend("enc", layer, x)[0])
         x = self.norm("enc.output_norm", x)
-        names = [f"dec.blk.{layer}.cross_attn_{part}" for layer in self._decoder_layers for part in "kv"]
+        # Lazily, since no tensor has borne out the number of layers yet.
+        names = (f"dec.blk.{layer}.cross_attn_{part}" for layer in self._decoder_layers for part in "kv")
         encoder = trace(ops.Join([self.linear(name, x, self.heads * self.head_size) for name in names]))
         if (start := self.parameters.count("decoder_start_token_id")) >= encoder.vocab_size:
             raise self.parameters.error(f"the decoder's first token, {start}, is outside the vocabulary")

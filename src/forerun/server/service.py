@@ -31,7 +31,7 @@ class Service:
     def __init__(self, runtime: Runtime, settings: Settings, name: str) -> None:
         self.runtime, self.settings, self.name = runtime, settings, settings.alias or name
         self.created = int(time.time())
-        self.scales = tuple(scale for _, scale in settings.lora)  # for requests that bring none
+        self.scales = tuple(scale * settings.lora_applied for _, scale in settings.lora)  # unless a request brings some
         if not runtime.program.encodes:
             runtime.request([0], settings.sampling, settings.generation)  # a default that cannot work shows now
         self.readers = asyncio.Semaphore(_READERS)  # requests for embeddings that take turns with the engine

@@ -24,6 +24,7 @@ class Settings:
     queue: int = 256  # and that may wait for a slot
     slot_folder: Path | None = None
     lora: Sequence[tuple[Path, float]] = ()  # as they were loaded
+    lora_applied: bool = True
     metrics: bool = False
     page: bool = True
     shows_slots: bool = True

@@ -28,10 +28,18 @@ class ChatTemplate:
         self._controls = {tokenizer.tokens[token] for token in tokenizer.control} - {""}
 
     @classmethod
-    def of(cls, file: GGUFFile, tokenizer: Tokenizer, override: str | None = None, sight: Sight | None = None) -> Self:
-        """The override, or the model's template, or one marked `is_default`: ChatML, or for T5 the bare texts."""
+    def of(
+        cls,
+        file: GGUFFile,
+        tokenizer: Tokenizer,
+        override: str | None = None,
+        sight: Sight | None = None,
+        *,
+        bare: bool = False,
+    ) -> Self:
+        """The override, or the model's template, or one marked `is_default`: ChatML, or with `bare` only the texts."""
         source = override or file.get("tokenizer.chat_template", str, "")
-        default = _BARE if file.architecture == "t5" else CHATML
+        default = _BARE if bare else CHATML
         template = cls(tokenizer, CHATML if source == "chatml" else source or default, sight)
         template.is_default = not source
         return template

@@ -1,0 +1,188 @@
+import json
+import subprocess
+import sys
+import time
+
+import pytest
+from filelock import FileLock
+
+from forerun import LLM
+from forerun.batch import rows as rows_module
+from tests.batch.files import SYSTEM, answers, chat, read, row, write
+
+
+@pytest.fixture
+def batch(forerun, tiny, tmp_path):
+    def run(*flags, model=None, output="out.jsonl"):
+        files = "-i", tmp_path / "in.jsonl", "-o", tmp_path / output
+        return forerun("batch", "-m", model or tiny(), "-t", 1, "--json", *files, *flags)
+
+    return run
+
+
+def test_each_route_gives_what_the_library_does_in_the_order_of_the_input(batch, tiny, tmp_path):
+    talk = chat(1, seed=3)
+    write(
+        tmp_path / "in.jsonl",
+        [
+            row("z", "/v1/embeddings", input=["one", "two"]),
+            row("y", "/v1/completions", prompt="Once", max_tokens=9, temperature=0, stream=True),
+            talk,
+            row("x", "/v1/responses", input="Hi", max_output_tokens=3),
+        ],
+    )
+    totals = json.loads(batch("--pooling", "mean").stdout)
+    results = read(tmp_path / "out.jsonl")
+    assert [(one["custom_id"], one["error"], one["response"]["status_code"]) for one in results] == [
+        (name, None, 200) for name in ("z", "y", "row-1", "x")
+    ]
+    vectors, text, reply, _ = (one["response"]["body"] for one in results)
+    with LLM(tiny()) as llm:
+        expected = llm.embed(["one", "two"], pooling="mean").tolist()
+        assert [one["embedding"] for one in vectors["data"]] == expected
+        assert text["choices"][0]["text"] == llm.generate("Once", max_tokens=9, temperature=0).text
+        assert reply["choices"][0]["message"]["content"] == llm.chat(**talk["body"]).text
+    assert totals["answered"] == 4
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["in.jsonl", "out.jsonl"]
+
+
+def test_rows_without_a_seed_differ_from_each_other_but_not_from_run_to_run(batch, tmp_path):
+    write(tmp_path / "in.jsonl", [chat(0) | {"custom_id": name} for name in "abc"])
+    batch()
+    batch("-np", 1, "--draft", "off", output="again.jsonl")
+    batch("--seed", 5, output="seeded.jsonl")
+    first, again, seeded = (answers(tmp_path / f"{name}.jsonl") for name in ("out", "again", "seeded"))
+    assert first == again
+    assert len({str(choices) for _, choices in first}) == 3
+    assert len({str(choices) for _, choices in seeded}) == 1
+
+
+def test_prefixes_are_evaluated_once_though_their_rows_take_turns(batch, tmp_path):
+    prompts = [[5 + number % 4] * 400 + [20 + number] for number in range(12)]
+    write(tmp_path / "in.jsonl", [row(str(one[-1]), "/v1/completions", prompt=one, max_tokens=1) for one in prompts])
+    assert json.loads(batch("-np", 1, "-c", 512).stdout)["cached_tokens"] == 8 * 400
+
+
+def test_a_bad_row_gets_an_error_with_its_line_and_the_job_goes_on(batch, tmp_path):
+    cases = [
+        (b'{"custom_id": "a", ', "not valid JSON"),
+        (b"[" * 10_000, "not valid JSON"),
+        (b'{"custom_id": "\xe9"}', "not valid UTF-8"),
+        (b"[1]", "must be an object"),
+        (b" " * (1 << 20) + b"{}", "more than 1048576 bytes"),
+        (chat(1) | {"custom_id": 7}, "custom_id must be a string"),
+        (chat(2) | {"method": "GET"}, "method must be POST"),
+        (chat(3) | {"url": "/slots/0"}, "url must be one of"),
+        (chat(4) | {"body": None}, "body must be an object"),
+        (chat(5, messages=[]), "messages: List should have at least 1 item"),
+        (chat(6, messages=[{"role": "user", "content": SYSTEM * 40}]), "maximum context length"),
+    ]
+    write(tmp_path / "in.jsonl", [b"", *(line for line, _ in cases), chat(7)])
+    done = batch("--max-body", 1)
+    *failed, last = read(tmp_path / "out.jsonl")
+    assert (done.returncode, last["error"], json.loads(done.stdout)["failed"]) == (0, None, len(cases))
+    for line, (result, (_, cause)) in enumerate(zip(failed, cases, strict=True), 2):
+        assert result["error"]["line"] == line
+        assert result["error"]["message"].startswith(f"line {line}: ")
+        assert cause in result["error"]["message"]
+
+    before = (tmp_path / "out.jsonl").read_bytes()
+    assert json.loads(batch("--max-body", 1).stdout)["resumed"] == 1
+    assert (tmp_path / "out.jsonl").read_bytes() == before
+
+
+def test_duplicate_ids_are_named_before_the_model_is_looked_for(batch, tmp_path):
+    write(tmp_path / "in.jsonl", [chat(1), chat(2), chat(1), chat(2) | {"url": "/"}])
+    done = batch(model="absent.gguf")
+    assert done.returncode == 1
+    assert "'row-1' is on lines 1, 3; 'row-2' is on lines 2, 4" in done.stderr
+    assert not (tmp_path / "out.jsonl").exists()
+
+
+@pytest.mark.parametrize("end", ["\r\n", "\r", "\n \n\n"])
+def test_a_bom_line_ends_and_letter_case_change_nothing(tmp_path, end):
+    rows = [chat(number, user="a\u2028b") for number in range(3)]
+    write(tmp_path / "clean", rows)
+    loud = [one | {"method": "post", "url": "/V1/Chat/Completions/"} for one in rows]
+    (tmp_path / "saved").write_bytes(end.join(json.dumps(one, ensure_ascii=False) for one in loud).encode("utf-8-sig"))
+    clean, saved = ([one.id for one in rows_module.read_rows(tmp_path / name, 9999)] for name in ("clean", "saved"))
+    assert saved == clean
+
+
+def test_files_that_cannot_serve_are_refused_and_left_alone(batch, tmp_path):
+    source, target = tmp_path / "in.jsonl", tmp_path / "out.jsonl"
+    assert "no such file" in batch().stderr
+    source.write_text(json.dumps(chat(1)), "utf-16")
+    assert "UTF-16" in batch().stderr
+    write(source, [chat(1)])
+    assert "part of the input" in batch(output="in.jsonl").stderr
+    assert "--workers needs --ray" in batch("--workers", 2).stderr
+    with FileLock(tmp_path / ".out.jsonl.lock"):
+        assert "another job" in batch().stderr
+    target.write_text("my notes")
+    assert "line 1 is not a result" in batch().stderr
+    assert target.read_text() == "my notes"
+
+    target.unlink()
+    batch()
+    before = target.read_bytes()
+    assert "an answer of the model 'model.gguf'" in batch("--alias", "other").stderr
+    write(source, [chat(1, seed=2)])
+    assert "'row-1' that the input has changed" in batch().stderr
+    write(source, [chat(2)])
+    assert "'row-1' that the input lacks" in batch().stderr
+    assert target.read_bytes() == before
+
+
+def test_a_job_resumes_from_any_cut_of_its_output_and_takes_new_rows(batch, tmp_path):
+    target, rows = tmp_path / "out.jsonl", [chat(number) for number in range(4)]
+    write(tmp_path / "in.jsonl", rows)
+    batch()
+    expected, lines = answers(target), target.read_bytes().splitlines(keepends=True)
+    saved = b"\xef\xbb\xbf" + lines[2].replace(b"\n", b"\r\n\r\n")
+    for content, kept in [
+        (lines[3] + lines[0][:5], 1),
+        (lines[3] + lines[1] + lines[0][:-9] + bytes(50), 2),
+        (lines[1][:-1], 1),
+        (saved + lines[2], 1),
+        (b"".join(lines), 4),
+    ]:
+        target.write_bytes(content)
+        totals = json.loads(batch().stdout)
+        assert (totals["resumed"], totals["answered"], answers(target)) == (kept, 4 - kept, expected)
+    write(tmp_path / "in.jsonl", [chat(9), *rows])
+    assert json.loads(batch().stdout)["answered"] == 1
+    assert answers(target)[1:] == expected
+
+
+def test_a_killed_job_resumes_with_no_row_lost_or_doubled(batch, tiny, tmp_path):
+    source, target = tmp_path / "in.jsonl", tmp_path / "out.jsonl"
+    write(source, [chat(number) for number in range(100)])
+    command = [
+        sys.executable,
+        "-m",
+        "forerun",
+        "batch",
+        "-m",
+        tiny(),
+        "-i",
+        source,
+        "-o",
+        target,
+        "-t",
+        "1",
+        "-np",
+        "2",
+    ]
+    with subprocess.Popen(command) as process:
+        while process.poll() is None and not (target.exists() and target.stat().st_size > 2000):
+            time.sleep(0.002)
+        process.kill()
+    assert 0 < json.loads(batch().stdout)["resumed"] < 100
+    batch(output="fresh.jsonl")
+    assert answers(target) == answers(tmp_path / "fresh.jsonl")
+
+
+def test_rows_are_read_a_window_at_a_time():
+    endless = (rows_module.Row(line, str(line), "/v1/completions", b"{}") for line in range(1, 10**9))
+    assert next(rows_module.by_prefix(endless)).line == 1
