@@ -1,9 +1,7 @@
 # Included after project(). Sizes are checked before any kernel runs, so the portable set alone saves minutes of build.
-set(CMAKE_SYSTEM_PROCESSOR generic)
+set(FORERUN_X86_64 OFF)
+set(FORERUN_AARCH64 OFF)
 add_compile_definitions(FORERUN_PORTABLE_ONLY)
-
-# Older clangs do not define this, and memory.cpp needs it to give each buffer guarded ends.
-add_compile_definitions(__SANITIZE_ADDRESS__=1)
 
 # The runtime that atheris brings has no C++ part, which the checks of types need.
 add_compile_options(-fsanitize=fuzzer-no-link,address,undefined -fno-sanitize=vptr,function -fno-sanitize-recover=all

@@ -158,23 +158,8 @@ def test_a_job_resumes_from_any_cut_of_its_output_and_takes_new_rows(batch, tmp_
 def test_a_killed_job_resumes_with_no_row_lost_or_doubled(batch, tiny, tmp_path):
     source, target = tmp_path / "in.jsonl", tmp_path / "out.jsonl"
     write(source, [chat(number) for number in range(100)])
-    command = [
-        sys.executable,
-        "-m",
-        "forerun",
-        "batch",
-        "-m",
-        tiny(),
-        "-i",
-        source,
-        "-o",
-        target,
-        "-t",
-        "1",
-        "-np",
-        "2",
-    ]
-    with subprocess.Popen(command) as process:
+    flags = "-m", tiny(), "-i", source, "-o", target, "-t", "1", "-np", "2"
+    with subprocess.Popen([sys.executable, "-m", "forerun", "batch", *flags]) as process:
         while process.poll() is None and not (target.exists() and target.stat().st_size > 2000):
             time.sleep(0.002)
         process.kill()

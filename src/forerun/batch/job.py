@@ -44,9 +44,8 @@ def run_job(source: Path, target: Path, blueprint: Blueprint, hire: Hire = in_th
             closing(Progress(total, kept)) as progress,
         ):
             if crew:
-                asyncio.run(
-                    _work(by_prefix(filter(output.lacks, read_rows(source, most_bytes))), crew, output, progress)
-                )
+                left = filter(output.lacks, read_rows(source, most_bytes))
+                asyncio.run(_work(by_prefix(left), crew, output, progress))
         output.finish()
     return progress.totals
 

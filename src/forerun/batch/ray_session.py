@@ -3,8 +3,9 @@
 import logging
 import os
 import socket
+import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, redirect_stdout
 from typing import Any
 from unittest.mock import patch
 from urllib.parse import urlsplit
@@ -31,10 +32,11 @@ def ray_session(address: str) -> Iterator[Any]:
             _connect(ray, address)
         except (OSError, ValueError) as error:
             raise InputError(f"cannot reach Ray at {address}: {error}") from None
-    try:
-        yield ray
-    finally:
-        ray.shutdown()
+    with redirect_stdout(sys.stderr):  # Ray prints its news of lost workers
+        try:
+            yield ray
+        finally:
+            ray.shutdown()
 
 
 def _connect(ray: Any, address: str) -> None:

@@ -81,8 +81,6 @@ def _read_inputs(args: argparse.Namespace) -> list[str]:
         text = clean(decode_text(sys.stdin.buffer.read(), "standard input"))
         text = expand_escapes(text) if args.escape else text
     separator = expand_escapes(args.embd_separator)
-    if separator == "\n" and "\n" not in text:
-        separator = "\r"  # as a Mac's spreadsheet ends its lines
     if texts := [part for part in (text.split(separator) if separator else [text]) if part.strip()]:
         return texts
     raise InputError("there is no text to embed")

@@ -51,8 +51,8 @@ def read_text(path: Path, *, verbatim: bool = False) -> str:
 
 
 def clean(text: str) -> str:
-    """Takes off a byte order mark, the CR of each CRLF, and one final newline."""
-    return text.removeprefix("\ufeff").replace("\r\n", "\n").removesuffix("\n")
+    """Ends every line with LF, and takes off a byte order mark and one final newline."""
+    return re.sub(r"\r\n?", "\n", text.removeprefix("\ufeff")).removesuffix("\n")
 
 
 def expand_escapes(text: str) -> str:
