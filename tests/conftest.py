@@ -4,6 +4,7 @@ import functools
 import io
 import os
 import shutil
+import signal
 import subprocess
 import sys
 from pathlib import Path
@@ -13,6 +14,9 @@ from hypothesis import settings
 
 if "PYTEST_XDIST_WORKER" in os.environ:  # the other workers have the other cores, so a second thread would only spin
     os.environ |= {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}
+
+# A shell's background jobs ignore Ctrl-C, and so would their children.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=50)
 settings.load_profile("seeded")
@@ -52,14 +56,19 @@ def llama_cpp():
 @pytest.fixture(scope="session")
 def download():
     """Returns the folder of a real checkpoint."""
-    from huggingface_hub import snapshot_download
+    from huggingface_hub import hf_hub_download, model_info
+    from huggingface_hub.utils import filter_repo_objects
 
+    @functools.cache
     def fetch(name):
         patterns = ["*config.json", "modules.json", "chat_template.json", "tokenizer.json", "model.safetensors"]
-        try:
-            return Path(snapshot_download(name, allow_patterns=patterns))
-        except OSError as error:
+        try:  # with the calls that forerun itself makes, since not every mirror has snapshot_download's listing
+            info = model_info(name)
+            files = filter_repo_objects((one.rfilename for one in info.siblings), allow_patterns=patterns)
+            paths = {file: hf_hub_download(name, file, revision=info.sha) for file in files}
+        except Exception as error:  # the HTTP client's errors share no base class with the hub's
             pytest.skip(f"the model cannot be downloaded: {error}")
+        return Path(paths["config.json"]).parent
 
     return fetch
 

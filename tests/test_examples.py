@@ -58,9 +58,9 @@ def test_an_example_is_listed_and_imports_nothing_private(path):
 
 def test_the_own_loop_writes_what_generate_does_and_ends_with_it(example, tiny, tmp_path):
     model = edited(tiny(), tmp_path / "m.gguf", {"tokenizer.ggml.eos_token_id": greedy(tiny(), "Once", 8).tokens[3]})
-    out = greedy(model, "Once", 8)
+    assert greedy(model, "Once", 8).finish_reason == "stop"
     *steps, text = example("own_loop", model, prompt="Once", max_tokens=8)
-    assert (text, len(steps), out.finish_reason) == ("Once" + out.text, 3, "stop")
+    assert (text, len(steps)) == ("Once" + greedy(model, "Once", 3).text, 3)
 
 
 def test_continuations_differ_and_do_not_depend_on_each_other(example, tiny):

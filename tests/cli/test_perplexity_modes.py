@@ -64,6 +64,8 @@ def test_tasks_are_drawn_and_scored_as_by_llama_cpp(tasks, llama_cpp, mode, text
     assert len(rows) == min(count or 12, 12)
     assert 0 < rows[-1][1] < 100
     theirs = table(llama_cpp(*ours.args, until=f"\n{len(rows)}\t").stdout)
+    if theirs[-2] == theirs[-1]:  # its logging thread races with its exit, and may write the last line twice
+        theirs.pop()
     assert rows == [pytest.approx(row, abs=5e-3) for row in theirs]
     figures = json.loads(tasks(mode, text, f"--{mode}-tasks", count, "--json").stdout)
     assert (figures["tasks"], 100 * figures["accuracy"]) == pytest.approx(theirs[-1][:2], abs=1e-3)
