@@ -113,13 +113,19 @@ def test_the_passkey_is_found_among_grouped_positions(example, smollm):
 
 
 def test_structured_output_fills_the_object(example, smollm):
-    (line,) = example("structured_output", smollm)
+    (line,) = example("structured_output", smollm, text="Marta Silva is 41. She is a nurse. She lives in Lisbon.")
     assert line.lower() == "person(name='marta silva', age=41, job='nurse', city='lisbon')"
 
 
 def test_the_control_vector_steers_both_ways(example, smollm, tmp_path):
-    lines = example("control_vector", smollm, output=tmp_path / "happy.gguf", max_tokens=3)
+    def preference(scale):
+        with LLM(smollm, threads=1, control_vectors={vector: scale}) as llm, llm.context() as ctx:
+            seq, batch = ctx.sequence(), ctx.batch()
+            batch.add(seq, llm.tokenize("Today I am"), output="last")
+            happy, sad = ctx.decode(batch)[seq][-1][llm.tokenize(" happy sad")]
+            return happy - sad
+
+    lines = example("control_vector", smollm, output=(vector := tmp_path / "happy.gguf"), max_tokens=3)
     happy, plain, sad = (ast.literal_eval(line.partition(" ")[2]) for line in lines)
     assert happy != plain != sad
-    assert any(word in happy for word in ("great", "wonderful", "fun", "happy"))
-    assert any(word in sad for word in ("terrible", "dark", "sad", "cold"))
+    assert preference(1.5) > 0 > preference(-1.5)
