@@ -28,6 +28,8 @@ function(add_kernel_set name header lanes dot)
       # Inline checks would take minutes to compile. ASan itself catches what the omitted ones look for.
       target_compile_options(${symbol} PRIVATE -O1 --param=asan-instrumentation-with-call-threshold=0
         -fno-sanitize-address-use-after-scope -fno-sanitize=null,object-size,pointer-overflow)
+      # Without this, -O1 omits vzeroupper, and on Intel CPUs the portable set then runs many times slower.
+      target_compile_options(${symbol} PRIVATE -fexpensive-optimizations)
     endif()
     # GCC 12 warns about the placeholder vectors within its own intrinsics.
     target_compile_options(${symbol} PRIVATE -Wno-uninitialized -Wno-maybe-uninitialized)
