@@ -4,17 +4,13 @@ Decoding is greedy. Each prompt meets a new drafter, which has learned nothing. 
 """
 
 import argparse
-import json
-import socket
-import subprocess
 import sys
-import time
-import urllib.request
 from collections import Counter, defaultdict
 from pathlib import Path
 from statistics import median
 
 from prompts import Prompts, edits, spec_bench
+from servers import serving
 
 from forerun.drafting.auto import AutoDrafts
 from forerun.drafting.options import DraftOptions
@@ -45,7 +41,8 @@ def prompt_ids(runtime: Runtime, text: str) -> list[int]:
 
 def generate(runtime: Runtime, text: str, tokens: int, drafts: DraftSource | None) -> Completion:
     request = runtime.request(prompt_ids(runtime, text), SamplingOptions(temperature=0), GenerationOptions(tokens))
-    return Engine(runtime.engine.runner, drafts, DraftOptions.longest).complete([request])[0]
+    engine = Engine(runtime.engine.runner, (lambda _: drafts) if drafts else None, DraftOptions.longest)
+    return engine.complete([request])[0]
 
 
 def measure(runtime: Runtime, prompts: Prompts, tokens: int, rounds: int) -> dict[str, Counter[str]]:
@@ -74,32 +71,14 @@ def measure(runtime: Runtime, prompts: Prompts, tokens: int, rounds: int) -> dic
 
 def llama_server_rate(args: argparse.Namespace, mode: str, prompts: list[list[int]]) -> float:
     """Decoded tokens a second over all the prompts."""
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
-    options = "-m", args.model, "-t", args.threads, "-c", 2048, "-np", 1, "--port", port, "--spec-type", mode
+    options = "-m", args.model, "-t", args.threads, "-c", 2048, "-np", 1, "--spec-type", mode
     tokens = seconds = 0.0
-    with subprocess.Popen([args.llama_cpp / "llama-server", *map(str, options)], stderr=subprocess.DEVNULL) as server:
-        try:
-            while not is_ready(port):
-                if server.poll() is not None:
-                    sys.exit("llama-server did not start")
-                time.sleep(0.2)
-            for prompt in prompts:
-                body = json.dumps({"prompt": prompt, "n_predict": EDIT_TOKENS, "temperature": 0}).encode()
-                with urllib.request.urlopen(f"http://127.0.0.1:{port}/completion", body) as reply:
-                    timings = json.load(reply)["timings"]
-                tokens, seconds = tokens + timings["predicted_n"] - 1, seconds + timings["predicted_ms"] / 1e3
-        finally:
-            server.terminate()
+    with serving(args.llama_cpp / "llama-server", *options) as (client, _):
+        for prompt in prompts:
+            body = {"prompt": prompt, "n_predict": EDIT_TOKENS, "temperature": 0}
+            timings = client.post("/completion", json=body).raise_for_status().json()["timings"]
+            tokens, seconds = tokens + timings["predicted_n"] - 1, seconds + timings["predicted_ms"] / 1e3
     return tokens / seconds
-
-
-def is_ready(port: int) -> bool:
-    try:
-        urllib.request.urlopen(f"http://127.0.0.1:{port}/health").close()
-    except OSError:
-        return False
-    return True
 
 
 def main() -> None:
