@@ -46,7 +46,7 @@ def compare(cases: list[Case], args: argparse.Namespace) -> dict[tuple[Case, str
     results: dict[tuple[Case, str], dict[str, float]] = {}
     print("| Model | Test |", " | ".join(ENGINES), "| Against the faster peer |\n|---|---|--:|--:|--:|--:|")
     for case in cases:
-        engines = ENGINES[:: 2 if case.avx2 else 1]
+        engines = ENGINES[:: 2 if case.avx2 else 1] if args.ik else ENGINES[:2]
         # Memory bandwidth varies more than anything else on a shared machine, so decoding gets more rounds.
         rounds = {"prefill": 1 if case.avx2 else args.rounds, "decoding": 2 * args.rounds - 1}
         for test, count in ({"decoding": 1} if case.depth else rounds).items():
@@ -113,12 +113,14 @@ def main() -> None:
     add("models", type=Path, nargs="*", help="GGUF files; the first is also run at depth")
     add("--small", "--also", type=Path, nargs="*", default=[], help="further files, for prefill and decoding alone")
     add("--llama-cpp", type=Path, required=True, help="the folder of a native llama-bench and llama-completion")
-    add("--ik", type=Path, required=True, help="the folder of ik_llama.cpp's native llama-bench")
+    add("--ik", type=Path, help="the folder of ik_llama.cpp's native llama-bench")
     add("--ik-avx2", type=Path, help="the folder of the libraries in its AVX2 wheel, to compare with AVX2 forced")
     add("--threads", type=int, default=2)
     add("--rounds", type=int, default=3)
     add("--chart", type=Path, help="the picture to write")
     args = parser.parse_args()
+    if (args.ik_avx2 or args.chart) and not args.ik:
+        parser.error("--ik-avx2 and --chart need --ik")
 
     cases = [*map(Case, args.models + args.small), *(Case(model, DEEP) for model in args.models[:1])]
     results = compare(cases + [Case(model, avx2=True) for model in args.models if args.ik_avx2], args)
