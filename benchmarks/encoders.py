@@ -19,6 +19,7 @@ from processes import FORERUN, warm
 from servers import serving
 
 TEXTS, TEXTS_A_REQUEST, SIDE = 1024, 64, 1024
+Flags = tuple[object, ...]
 Job = Callable[[httpx.Client], float]  # returns its rate
 
 
@@ -28,7 +29,7 @@ def embedding(texts: list[str]) -> Job:
     def job(client: httpx.Client) -> float:
         def ask(part: list[str]) -> int:
             reply = client.post("/v1/embeddings", json={"input": part, "encoding_format": "base64"})
-            return reply.raise_for_status().json()["usage"]["prompt_tokens"]
+            return int(reply.raise_for_status().json()["usage"]["prompt_tokens"])
 
         ask(texts[:4])
         started = time.perf_counter()
@@ -74,7 +75,7 @@ def main() -> None:
     texts = [sentence for sentence in sentences if 20 < len(sentence) < 1000][:TEXTS]
     # With one slot for each text of a request, llama-server fills its steps as forerun does.
     slots = "--embeddings", "-np", TEXTS_A_REQUEST, "-kvu", "-c", 512 * TEXTS_A_REQUEST, "--cache-ram", 0
-    cases = [([model], (), slots, embedding(texts)) for model in args.embed]
+    cases: list[tuple[list[Path], Flags, Flags, Job]] = [([model], (), slots, embedding(texts)) for model in args.embed]
     cases += [(files, ("--mmproj", files[1], "-c", 4096), ("-np", 1, "--cache-ram", 0), looking) for files in args.look]
     print("| File | forerun, tokens a second | llama.cpp | Ratio | forerun, peak MB | llama.cpp |\n|---|" + "--:|" * 5)
     for files, common, theirs, job in cases:

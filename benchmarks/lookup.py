@@ -26,7 +26,7 @@ def replay(command: list[str | Path], repeats: int) -> dict[str, float]:
     """The median of each reported figure."""
     outputs = [run(*command, *REPLAY).stderr for _ in range(repeats)]
     figures = {
-        name: statistics.median(float(re.search(pattern, output)[1]) for output in outputs)
+        name: statistics.median(float(re.findall(pattern, output)[0]) for output in outputs)
         for name, pattern in REPORTED.items()
     }
     return figures | {"us_per_token": 1e3 * figures["draft_ms"] / figures["drafted"]}

@@ -39,7 +39,7 @@ def rate(engine: str, case: Case, test: str, args: argparse.Namespace) -> float:
         tests = ("-n", 0, "-gp", f"{case.depth},{generated}") if case.depth else ("-n", generated)
         libraries = {"LD_LIBRARY_PATH": str(args.ik_avx2)} if case.avx2 else {}
         done = run(args.ik / "llama-bench", *common, *tests, "-fa", 1, "-rtr", 1, environment=libraries)
-    return json.loads(done.stdout[done.stdout.index("[") :])[0]["avg_ts"]
+    return float(json.loads(done.stdout[done.stdout.index("[") :])[0]["avg_ts"])
 
 
 def compare(cases: list[Case], args: argparse.Namespace) -> dict[tuple[Case, str], dict[str, float]]:

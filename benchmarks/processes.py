@@ -28,6 +28,7 @@ def run(*arguments: object, environment: dict[str, str] | None = None) -> Run:
         with subprocess.Popen(
             command, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, stderr=log, env=os.environ | (environment or {})
         ) as process:
+            assert process.stdout
             output = process.stdout.read(1)
             first_output_seconds = time.perf_counter() - start
             output += process.stdout.read()

@@ -11,7 +11,7 @@ import tempfile
 from pathlib import Path
 from statistics import median
 
-from processes import FORERUN, run, warm
+from processes import FORERUN, Run, run, warm
 
 
 def perplexity(model: Path, args: argparse.Namespace) -> float:
@@ -25,7 +25,7 @@ def perplexity(model: Path, args: argparse.Namespace) -> float:
 def compare(recipe: str, folder: Path, args: argparse.Namespace) -> None:
     tools = {"forerun": [*FORERUN, "quantize"], "llama-quantize": [args.llama_cpp / "llama-quantize"]}
     guide = ("--imatrix", args.imatrix) if args.imatrix else ()
-    runs: dict[str, list] = {name: [] for name in tools}
+    runs: dict[str, list[Run]] = {name: [] for name in tools}
     for _ in range(args.rounds):
         for name, command in tools.items():
             (folder / name).unlink(missing_ok=True)

@@ -8,6 +8,7 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from statistics import median
+from typing import Any
 
 from processes import FORERUN, warm
 from servers import serving, stream
@@ -15,7 +16,7 @@ from servers import serving, stream
 from forerun import LLM
 
 PROMPT, GENERATED = 256, 128
-OPTIONS = {"temperature": 0, "ignore_eos": True, "max_tokens": GENERATED}
+OPTIONS: dict[str, Any] = {"temperature": 0, "ignore_eos": True, "max_tokens": GENERATED}
 
 
 def under_load(command: list[object], prompts: list[list[int]]) -> tuple[float, float, float]:

@@ -55,8 +55,8 @@ def measure(runtime: Runtime, prompts: Prompts, tokens: int, rounds: int) -> dic
         timings = pairs[0][1].timings
         totals[category].update(
             tokens=timings.predicted_n - 1,  # the first comes out of the prompt's step
-            plain=median(plain.timings.predicted_ms for plain, _ in pairs) / 1e3,
-            auto=median(drafted.timings.predicted_ms for _, drafted in pairs) / 1e3,
+            plain_ms=round(median(plain.timings.predicted_ms for plain, _ in pairs)),
+            auto_ms=round(median(drafted.timings.predicted_ms for _, drafted in pairs)),
             drafted=timings.draft_n,
             accepted=timings.draft_n_accepted,
         )
@@ -64,7 +64,8 @@ def measure(runtime: Runtime, prompts: Prompts, tokens: int, rounds: int) -> dic
     print("\n| Task | Plain, tokens/s | Drafted, tokens/s | Gain | Tokens a step | Rows a step |\n|---|" + "--:|" * 5)
     for category, total in totals.items():
         count, steps = total["tokens"], total["tokens"] - total["accepted"]
-        rates = f"{count / total['plain']:.1f} | {count / total['auto']:.1f} | {total['plain'] / total['auto']:.2f}x"
+        plain, auto = 1e3 * count / total["plain_ms"], 1e3 * count / total["auto_ms"]
+        rates = f"{plain:.1f} | {auto:.1f} | {auto / plain:.2f}x"
         print(f"| {category} | {rates} | {count / steps:.2f} | {1 + total['drafted'] / steps:.1f} |", flush=True)
     return totals
 
@@ -97,7 +98,7 @@ def main() -> None:
         print("\n| llama-server --spec-type | Tokens/s on the edits | forerun against it |\n|---|--:|--:|")
         for mode in SERVER_MODES:
             rate = llama_server_rate(args, mode, [prompt_ids(runtime, text) for _, text in edits()])
-            print(f"| {mode} | {rate:.1f} | {total['tokens'] / total['auto'] / rate:.2f}x |", flush=True)
+            print(f"| {mode} | {rate:.1f} | {1e3 * total['tokens'] / total['auto_ms'] / rate:.2f}x |", flush=True)
     if args.spec_bench:
         measure(runtime, spec_bench(args.spec_bench, args.each, tuning=False), BENCH_TOKENS, rounds=1)
 
