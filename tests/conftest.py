@@ -56,17 +56,19 @@ def llama_cpp():
 @pytest.fixture(scope="session")
 def download():
     """Returns the folder of a real checkpoint."""
-    from huggingface_hub import hf_hub_download, model_info
+    from huggingface_hub import hf_hub_download
     from huggingface_hub.utils import filter_repo_objects
+
+    from forerun.errors import ModelError
+    from forerun.hub.remote import Repository
 
     @functools.cache
     def fetch(name):
         patterns = ["*config.json", "modules.json", "chat_template.json", "tokenizer.json", "model.safetensors"]
-        try:  # with the calls that forerun itself makes, since not every mirror has snapshot_download's listing
-            info = model_info(name)
-            files = filter_repo_objects((one.rfilename for one in info.siblings), allow_patterns=patterns)
-            paths = {file: hf_hub_download(name, file, revision=info.sha) for file in files}
-        except Exception as error:  # the HTTP client's errors share no base class with the hub's
+        try:  # not every mirror has the listing that snapshot_download asks for
+            files = filter_repo_objects(Repository(name).files, allow_patterns=patterns)
+            paths = {file: hf_hub_download(name, file) for file in files}
+        except (ModelError, OSError) as error:
             pytest.skip(f"the model cannot be downloaded: {error}")
         return Path(paths["config.json"]).parent
 
