@@ -65,8 +65,9 @@ def download():
     @functools.cache
     def fetch(name):
         patterns = ["*config.json", "modules.json", "chat_template.json", "tokenizer.json", "model.safetensors"]
+        unused = "data_config.json"  # lists training data, and a mirror may lack it
         try:  # not every mirror has the listing that snapshot_download asks for
-            files = filter_repo_objects(Repository(name).files, allow_patterns=patterns)
+            files = filter_repo_objects(Repository(name).files, allow_patterns=patterns, ignore_patterns=unused)
             paths = {file: hf_hub_download(name, file) for file in files}
         except (ModelError, OSError) as error:
             pytest.skip(f"the model cannot be downloaded: {error}")
