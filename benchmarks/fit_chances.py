@@ -16,7 +16,7 @@ from prompts import spec_bench
 from speculation import BENCH_TOKENS, generate, load, new_drafter
 
 from forerun.drafting.chances import Chances, Clues
-from forerun.drafting.clues import Witness
+from forerun.drafting.clues import DraftFeatures
 from forerun.drafting.protocols import DraftSession
 from forerun.drafting.recycling import Recycler, likeliest
 from forerun.drafting.tiers import Tiers
@@ -60,13 +60,13 @@ def record(args: argparse.Namespace) -> None:
 def examples(request: dict[str, Any], tiers: Tiers) -> Iterator[Example]:
     """Every position that a step decided, with the clues that it had at the time."""
     history, tokens = tiers.begin([]), request["tokens"]
-    witness, known = Witness(history, Recycler()), 0
+    features, known = DraftFeatures(history, Recycler()), 0
     for length, draft, accepted, rows in request["steps"]:
-        matches = witness.text.matches
+        matches = features.text.matches
         for at in range(known or length, length):
-            yield witness.clues(tokens[known:at], matches), tokens[at], at - known
-            matches = witness.text.advance(matches, tokens[at - 1], tokens[at])
-        witness.observe(tokens[:length], draft, accepted, [dict(row) for row in rows])
+            yield features.clues(tokens[known:at], matches), tokens[at], at - known
+            matches = features.text.advance(matches, tokens[at - 1], tokens[at])
+        features.observe(tokens[:length], draft, accepted, [dict(row) for row in rows])
         known = length
     history.finish()
 

@@ -131,6 +131,19 @@ def encoder(tmp_path_factory):
     return make
 
 
+@pytest.fixture(scope="session")
+def build(tmp_path_factory):
+    """Makes a tokenizer from the arguments that `bpe` or `spm` return."""
+    from forerun.formats.gguf import GGUFFile
+    from forerun.text import Tokenizer
+    from tests.text.vocabularies import write_vocabulary
+
+    def make(arguments):
+        return Tokenizer(GGUFFile(write_vocabulary(tmp_path_factory.mktemp("text") / "vocabulary.gguf", **arguments)))
+
+    return make
+
+
 @pytest.fixture
 def sampled(monkeypatch):
     """Collects the bytes of each row of logits that is sampled from."""

@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
+from forerun.cache.scope import EVERYONE, Scope
 from forerun.engine.embedding import Reader, Reading
-from forerun.engine.scope import EVERYONE, Scope
 from forerun.errors import ContextOverflowError, InputError, naming
 from forerun.graph.ops import Floats
 from forerun.runtime import Runtime

@@ -12,6 +12,9 @@ from typing import TYPE_CHECKING, Any
 from forerun import hub, models
 from forerun.backends.choice import choose_device, open_backend
 from forerun.backends.resources import free_memory
+from forerun.chat.families import template_source
+from forerun.chat.splicing import splice
+from forerun.chat.template import ChatTemplate
 from forerun.drafting.options import DraftOptions
 from forerun.engine.context import Context
 from forerun.engine.drafters import Drafters
@@ -19,7 +22,6 @@ from forerun.engine.engine import Engine
 from forerun.engine.generation import GenerationOptions
 from forerun.engine.lane import Lane
 from forerun.engine.request import Request
-from forerun.engine.runner import Runner
 from forerun.engine.saved import Identity
 from forerun.engine.windows import Shift, without_edits
 from forerun.errors import ContextOverflowError, InputError, ModelError
@@ -28,14 +30,13 @@ from forerun.graph.backend import PAGE_TOKENS, BackendOptions
 from forerun.graph.batch import Limits
 from forerun.graph.chunks import has_chunks, text_of
 from forerun.graph.state import LOGGED_ROWS
+from forerun.media.attachments import Attachment, with_markers
 from forerun.media.options import MediaOptions
 from forerun.media.source import SourceEncoder
 from forerun.models.adjustments import Adjustments
+from forerun.runner import Runner
 from forerun.sampling import Sampler, SamplingOptions
-from forerun.text import ChatTemplate, Tokenizer
-from forerun.text.attachments import Attachment, with_markers
-from forerun.text.families import template_source
-from forerun.text.splicing import splice
+from forerun.text import Tokenizer
 
 if TYPE_CHECKING:
     from forerun.media.vision import Vision
@@ -59,7 +60,7 @@ class Runtime:
     ) -> None:
         self._chat_template = None if chat_template is None else template_source(chat_template)
         if self._chat_template:
-            from forerun.text.sandbox import SandboxedTemplate
+            from forerun.chat.sandbox import SandboxedTemplate
 
             SandboxedTemplate(self._chat_template)  # a mistake in it shows before the model loads
         device = choose_device(options)
@@ -176,8 +177,8 @@ class Runtime:
 
     def close(self) -> None:
         """Saves the dynamic n-gram cache, if it has a file."""
-        if not self.engine.turns.entered:  # a signal handler may bring us here in the middle of a step
-            with self.engine.turns.alone():
+        if not self.engine.lock.entered:  # a signal handler may bring us here in the middle of a step
+            with self.engine.lock.alone():
                 self.engine.sweep()
         self._drafters.save()
 

@@ -6,9 +6,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from forerun import InputError
-from forerun.engine.prefixes import PrefixIndex
-from forerun.engine.scope import EVERYONE
-from forerun.engine.sequence import Sequence
+from forerun.cache.prefixes import PrefixIndex
+from forerun.cache.scope import EVERYONE
+from forerun.cache.sequence import Sequence
 from forerun.graph.batch import Batch, Limits
 from forerun.graph.chunks import Chunk, common_prefix, content_id
 

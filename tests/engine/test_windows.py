@@ -7,11 +7,11 @@ from forerun import LLM, models
 from forerun.backends.cpu import CpuBackend
 from forerun.backends.reference import ReferenceBackend
 from forerun.engine.lane import Lane
-from forerun.engine.runner import Runner
 from forerun.engine.windows import SelfExtend
 from forerun.formats.gguf import GGUFFile
 from forerun.graph.backend import BackendOptions
 from forerun.graph.batch import Batch, Limits
+from forerun.runner import Runner
 from tests.engine.test_drafting import Oracle
 
 PROMPT = np.random.default_rng(1).integers(3, 320, size=90).tolist()

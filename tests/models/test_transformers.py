@@ -12,10 +12,10 @@ from safetensors.numpy import load_file, save_file
 from forerun import LLM, models
 from forerun.backends.reference import ReferenceBackend
 from forerun.convert import convert
-from forerun.engine.runner import Runner
 from forerun.formats.gguf import GGUFFile
 from forerun.graph.backend import BackendOptions
 from forerun.graph.batch import Batch, Limits
+from forerun.runner import Runner
 from tests.checkpoints import FAMILIES, make_checkpoint
 
 TOKENS = np.random.default_rng(0).integers(320, size=300).tolist()  # past one attention segment

@@ -7,12 +7,12 @@ from gguf import GGMLQuantizationType as Type
 
 from forerun.backends.choice import open_backend
 from forerun.backends.reference import ReferenceBackend
-from forerun.engine.runner import Runner
 from forerun.graph import ops
 from forerun.graph.backend import BackendOptions
 from forerun.graph.batch import Batch, Limits
 from forerun.graph.ops import Function, Rotation
 from forerun.graph.program import trace
+from forerun.runner import Runner
 from tests.backends.test_kernels import random_weights
 
 K_TYPES = "Q2_K", "Q3_K", "Q4_K", "Q5_K", "Q6_K"

@@ -9,7 +9,7 @@ import openai
 import pydantic
 import pytest
 
-from tests.replies.families import template
+from tests.chat.families import template
 
 QUESTION = [{"role": "user", "content": "What is the weather in Oslo?"}]
 STEADY = {"model": "any", "temperature": 0}

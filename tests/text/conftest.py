@@ -4,17 +4,6 @@ import pytest
 
 from forerun.formats.gguf import GGUFFile
 from forerun.text import Tokenizer
-from tests.text.vocabularies import write_vocabulary
-
-
-@pytest.fixture(scope="session")
-def build(tmp_path_factory):
-    """Makes a tokenizer from the arguments that `bpe` or `spm` return."""
-
-    def make(arguments):
-        return Tokenizer(GGUFFile(write_vocabulary(tmp_path_factory.mktemp("text") / "vocabulary.gguf", **arguments)))
-
-    return make
 
 
 @pytest.fixture(scope="session")

@@ -16,10 +16,10 @@ from typing import Any
 
 import numpy as np
 
+from forerun.cache.sequence import Sequence
 from forerun.cli.foreign import add_foreign_options
 from forerun.cli.options import add_backend_options, at_least, backend_options, list_of
 from forerun.drafting.options import DraftOptions
-from forerun.engine.sequence import Sequence
 from forerun.errors import InputError
 from forerun.graph.backend import PAGE_TOKENS
 from forerun.graph.ops import ExpertMatMul, MatMul

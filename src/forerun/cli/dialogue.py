@@ -8,6 +8,8 @@ from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager
 from dataclasses import dataclass
 
+from forerun.chat.growing import Conversation
+from forerun.chat.splicing import NO_ENCODER
 from forerun.cli.keyboard import Keyboard
 from forerun.cli.prompts import expand_escapes
 from forerun.cli.terminal import Terminal
@@ -17,13 +19,11 @@ from forerun.engine.request import Request, Timings
 from forerun.engine.windows import without_edits
 from forerun.errors import ContextOverflowError, InputError, naming
 from forerun.graph.chunks import boundary, has_chunks, text_of
+from forerun.media.attachments import Attachment
 from forerun.runtime import Runtime
 from forerun.sampling import Sampler, SamplingOptions
 from forerun.text import TextStream
-from forerun.text.attachments import Attachment
-from forerun.text.conversation import Conversation
 from forerun.text.reverse import ReversePrompts
-from forerun.text.splicing import NO_SIGHT
 
 log = logging.getLogger(__name__)
 
@@ -50,7 +50,7 @@ def attach(runtime: Runtime, names: Sequence[str]) -> list[Attachment]:
     for name in names:
         with naming(field := name[:200]):
             if not runtime.vision:
-                raise InputError(NO_SIGHT)
+                raise InputError(NO_ENCODER)
             images.append(Attachment(field, runtime.vision.sources.read(name)))
     if runtime.vision:
         runtime.vision.expand(images)

@@ -7,6 +7,9 @@ import time
 from pathlib import Path
 from typing import Any
 
+from forerun.chat.families import family_source
+from forerun.chat.growing import Conversation
+from forerun.chat.template import ChatTemplate
 from forerun.cli.adjustments import add_adjustment_options, adjustments
 from forerun.cli.dialogue import Dialogue, Manner, attach
 from forerun.cli.drafting import add_draft_options, draft_options
@@ -22,11 +25,8 @@ from forerun.cli.terminal import Terminal, timing_report
 from forerun.engine.generation import GenerationOptions
 from forerun.errors import InputError
 from forerun.graph.chunks import text_of
+from forerun.media.attachments import Attachment
 from forerun.runtime import Runtime
-from forerun.text import ChatTemplate
-from forerun.text.attachments import Attachment
-from forerun.text.conversation import Conversation
-from forerun.text.families import family_source
 
 log = logging.getLogger(__name__)
 
@@ -185,7 +185,7 @@ def _choose_mode(args: argparse.Namespace, runtime: Runtime) -> tuple[Manner, Co
             log.warning("the model has no chat template, so ChatML is used")
         template = runtime.template
         if not args.jinja:
-            template = ChatTemplate(runtime.tokenizer, family_source(template.source), template.sight)
+            template = ChatTemplate(runtime.tokenizer, family_source(template.source), template.encoder)
         thinking = {} if args.reasoning == "auto" else {"enable_thinking": args.reasoning == "on"}
         chat = Conversation(template, args.system_prompt, **thinking)
     elif args.system_prompt or args.chat_template or args.reasoning != "auto":

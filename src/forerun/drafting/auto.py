@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from forerun.drafting.chances import Chances, Clues
-from forerun.drafting.clues import Witness
+from forerun.drafting.clues import DraftFeatures
 from forerun.drafting.protocols import DraftSession
 from forerun.drafting.recycling import Recycler, likeliest
 from forerun.drafting.tiers import Tiers
@@ -25,14 +25,14 @@ class AutoDrafts:
 class _Session:
     def __init__(self, source: AutoDrafts) -> None:
         self._chances, self._history = source.chances, source.tiers.begin([])
-        self._witness = Witness(self._history, source.recycler)
+        self._features = DraftFeatures(self._history, source.recycler)
         self._guesses: list[tuple[Clues, dict[int, float]]] = []
 
     def propose(self, tokens: list[int], limit: int) -> Iterator[tuple[int, float]]:
-        text, draft = self._witness.text, list[int]()
+        text, draft = self._features.text, list[int]()
         matches, last = text.matches, tokens[-1]
         self._guesses = []
-        while len(draft) < limit and (clues := self._witness.clues(draft, matches)):
+        while len(draft) < limit and (clues := self._features.clues(draft, matches)):
             chances = self._chances.of(clues)
             self._guesses.append((clues, chances))
             token = max(chances, key=chances.__getitem__)
@@ -44,7 +44,7 @@ class _Session:
         for (clues, chances), truth in zip(self._guesses, tokens[-accepted - 1 :], strict=False):
             self._chances.learn(clues, chances, truth)
         self._guesses = []
-        self._witness.observe(tokens, draft, accepted, [likeliest(row) for row in logits])
+        self._features.observe(tokens, draft, accepted, [likeliest(row) for row in logits])
 
     def finish(self, tokens: list[int]) -> None:
         self._history.finish()

@@ -13,7 +13,7 @@ _MATCH_NAMES = [f"match {length}" for length in (0, 1, 2, 3, 4, 4, 6, 6, *[8] * 
 _RESUME_NAMES = [f"resume {turn:+}" for turn in (-2, -1, 0, 1, 2)]
 
 
-class Witness:
+class DraftFeatures:
     """Follows one request, and gives the clues for the token after any draft."""
 
     def __init__(self, history: History, recycler: Recycler) -> None:

@@ -7,10 +7,10 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Self
 
+from forerun.cache.sequence import Sequence
 from forerun.engine.engine import Engine
 from forerun.engine.generation import whole
 from forerun.engine.saved import Identity, read_state, write_state
-from forerun.engine.sequence import Sequence
 from forerun.errors import InputError
 from forerun.graph.batch import Batch
 from forerun.graph.ops import Floats
@@ -101,7 +101,7 @@ class Context:
     def _turn(self, *sequences: object) -> Iterator[Engine]:
         if not self._engine:
             raise InputError("the context is closed")
-        with self._engine.turns.alone():
+        with self._engine.lock.alone():
             if not all(isinstance(sequence, Sequence) and sequence in self._sequences for sequence in sequences):
                 raise InputError("the sequence was released, or belongs to another context")
             yield self._engine

@@ -5,12 +5,12 @@ from collections.abc import Iterator
 import numpy as np
 
 from forerun import _native
+from forerun.cache.scope import Scope
 from forerun.drafting.protocols import DraftSession
-from forerun.engine.runner import Runner
-from forerun.engine.scope import Scope
 from forerun.errors import CacheFullError
 from forerun.graph.batch import Batch
 from forerun.graph.ops import Floats
+from forerun.runner import Runner
 from forerun.text.tokens import common_length
 
 _BANDS = 10  # of the small model's confidence, each with its own record of being right

@@ -3,14 +3,14 @@
 from collections.abc import Callable
 from functools import cache
 
+from forerun.cache.scope import Scope
 from forerun.drafting.auto import AutoDrafts
 from forerun.drafting.ngram_cache import NgramDrafts
 from forerun.drafting.options import DraftOptions
 from forerun.drafting.protocols import Drafter, DraftSource, UserDrafts
 from forerun.drafting.tiers import Tiers
 from forerun.engine.draft_model import DraftModel
-from forerun.engine.runner import Runner
-from forerun.engine.scope import Scope
+from forerun.runner import Runner
 from forerun.text import Tokenizer
 
 

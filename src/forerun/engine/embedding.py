@@ -10,10 +10,10 @@ from itertools import islice
 
 import numpy as np
 
+from forerun.cache.scope import Scope
+from forerun.cache.sequence import Sequence
 from forerun.engine.engine import Engine
 from forerun.engine.scheduler import PROMPT_ROWS_BESIDE_STREAMS
-from forerun.engine.scope import Scope
-from forerun.engine.sequence import Sequence
 from forerun.errors import CacheFullError
 from forerun.graph.batch import Batch
 from forerun.graph.ops import Floats
@@ -43,7 +43,7 @@ class Reader:
             queue += islice(coming, self._runner.step_rows - len(queue))
             if not queue:
                 return
-            with self._engine.turns.alone():
+            with self._engine.lock.alone():
                 self._engine.sweep()
                 self._take_turn(queue)
             while queue and queue[0].done == len(queue[0].tokens):

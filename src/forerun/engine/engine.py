@@ -9,11 +9,11 @@ import numpy as np
 from forerun.drafting.policy import DraftPolicy
 from forerun.drafting.protocols import DraftSession, DraftSource
 from forerun.engine.request import Completion, Piece, Request
-from forerun.engine.runner import Runner
 from forerun.engine.scheduler import Scheduler
-from forerun.engine.turns import Turns
+from forerun.engine.step_lock import StepLock
 from forerun.graph.batch import Batch
 from forerun.graph.ops import Floats
+from forerun.runner import Runner
 
 _NO_ROWS = np.empty((0, 0), np.float32)
 
@@ -25,7 +25,7 @@ class Engine:
         self, runner: Runner, drafts: Callable[[int], DraftSource] | None = None, longest_draft: int = 16
     ) -> None:
         """`drafts` gives the source of each owner."""
-        self.runner, self.turns = runner, Turns()
+        self.runner, self.lock = runner, StepLock()
         self._scheduler = Scheduler(runner)
         self._drafts, self._longest_draft, self._policy = drafts, longest_draft, DraftPolicy()
         self._sessions: dict[Request, tuple[DraftSession, int]] = {}  # and the tokens dropped before it began
@@ -51,7 +51,7 @@ class Engine:
         self.submit([request])
         try:
             while request.pieces or not (request.outcome or request.cancelled):
-                self.turns.work_until(lambda: request.pieces or request.outcome or request.cancelled, self.step)
+                self.lock.work_until(lambda: request.pieces or request.outcome or request.cancelled, self.step)
                 if request.pieces:
                     yield request.pieces.popleft()
             yield from request.pieces  # another thread may have ended the request between the loop's two looks
@@ -68,7 +68,7 @@ class Engine:
             self._end_session(request)
 
     def _wait(self, request: Request) -> Completion:
-        self.turns.work_until(lambda: request.outcome, self.step)
+        self.lock.work_until(lambda: request.outcome, self.step)
         return request.result()
 
     def step(self) -> None:

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from numbers import Integral
 
-from forerun.engine.scope import EVERYONE, Scope
+from forerun.cache.scope import EVERYONE, Scope
 from forerun.engine.windows import SelfExtend, Shift, Window
 from forerun.errors import InputError
 from forerun.graph.program import Program

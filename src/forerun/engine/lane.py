@@ -8,15 +8,15 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from forerun.engine.runner import Runner
-from forerun.engine.scope import EVERYONE, Scope
-from forerun.engine.sequence import Sequence
+from forerun.cache.scope import EVERYONE, Scope
+from forerun.cache.sequence import Sequence
 from forerun.engine.windows import Window
 from forerun.graph.backend import pages_for
 from forerun.graph.batch import Batch
 from forerun.graph.chunks import Cell, Kind, boundary
 from forerun.graph.ops import Floats
 from forerun.graph.state import LOGGED_ROWS
+from forerun.runner import Runner
 
 _CHECKPOINT_EVERY = 2048  # tokens of a prompt
 

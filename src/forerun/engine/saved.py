@@ -10,9 +10,8 @@ from typing import BinaryIO, NamedTuple, Self
 import numpy as np
 from xxhash import xxh3_64, xxh3_64_intdigest, xxh3_128
 
-from forerun.engine.runner import Runner
-from forerun.engine.scope import EVERYONE, Scope
-from forerun.engine.sequence import Sequence
+from forerun.cache.scope import EVERYONE, Scope
+from forerun.cache.sequence import Sequence
 from forerun.errors import ContextOverflowError, InputError, ModelError
 from forerun.formats.atomic import replacing
 from forerun.formats.gguf import GGUFFile, Tensor
@@ -22,6 +21,7 @@ from forerun.graph.chunks import Chunk, Kind
 from forerun.graph.ops import Op, Rotation
 from forerun.graph.program import Program
 from forerun.graph.state import LOGGED_ROWS, State
+from forerun.runner import Runner
 
 _log = logging.getLogger(__name__)
 

@@ -4,11 +4,11 @@ from collections import deque
 from concurrent.futures import FIRST_COMPLETED, Future, wait
 
 from forerun.engine.request import Request
-from forerun.engine.runner import Runner
 from forerun.errors import CacheFullError, InputError
 from forerun.graph.backend import PAGE_TOKENS, pages_for
 from forerun.graph.chunks import Cell
 from forerun.graph.ops import Floats
+from forerun.runner import Runner
 
 # A prompt shares a step with streams in pieces this small, so that they do not stall. Products are still near their
 # best speed at this size.

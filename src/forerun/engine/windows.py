@@ -5,9 +5,9 @@ No span crosses a boundary, so an edit comes at the same token however the work 
 
 from dataclasses import dataclass
 
-from forerun.engine.runner import Runner
-from forerun.engine.sequence import Sequence
+from forerun.cache.sequence import Sequence
 from forerun.errors import InputError
+from forerun.runner import Runner
 
 
 @dataclass(frozen=True)

@@ -19,13 +19,13 @@ from forerun.graph.backend import BackendOptions
 from forerun.graph.chunks import Chunk, Kind, content_id
 from forerun.graph.ops import Floats
 from forerun.graph.program import Program
+from forerun.media.attachments import Attachment
 from forerun.media.images import Picture
 from forerun.media.options import MediaOptions
 from forerun.media.sources import Sources
 from forerun.models import vision
 from forerun.models.vision.tower import TokenLimits, View, size_of
 from forerun.text import Tokenizer
-from forerun.text.attachments import Attachment
 
 _log = logging.getLogger(__name__)
 _KEPT_BYTES = 256 << 20  # of encoded views

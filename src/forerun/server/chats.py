@@ -5,10 +5,10 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field
 
-from forerun.replies import Tool
+from forerun.chat.conversation import Tool
+from forerun.media.attachments import NOT_YET
 from forerun.server.errors import ApiError
 from forerun.server.fields import Body, Generation
-from forerun.text.attachments import NOT_YET
 
 _RESERVED = "messages", "tools", "add_generation_prompt", "self"
 

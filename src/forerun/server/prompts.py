@@ -4,11 +4,11 @@ from collections.abc import Callable
 
 from pydantic import StrictInt
 
+from forerun.media.attachments import Attachment
 from forerun.server.errors import ApiError
 from forerun.server.fields import Body, Mixed
 from forerun.server.service import Service
 from forerun.server.settings import MOST_CHOICES
-from forerun.text.attachments import Attachment
 
 
 class PromptObject(Body):

@@ -5,7 +5,7 @@ import string
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
-from forerun.replies import Parser
+from forerun.chat.parser import Parser
 from forerun.server.run import Update
 
 

@@ -11,10 +11,11 @@ from typing import Annotated, Any
 from fastapi import Depends
 from fastapi import Request as HttpRequest
 
+from forerun.cache.scope import Scope
+from forerun.chat.conversation import Chat
+from forerun.chat.prepared import PreparedChat
 from forerun.engine.generation import GenerationOptions, Scoring
-from forerun.engine.scope import Scope
 from forerun.errors import InputError
-from forerun.replies import Chat, Exchange
 from forerun.runtime import Runtime
 from forerun.sampling import SamplingOptions
 from forerun.sampling.options import SAMPLERS, is_sampler
@@ -79,7 +80,7 @@ class Client:
         scales = self.service.scales_of(lora) if lora else self.service.scales
         return Scope(self.owner, None if scales == tuple(scale for _, scale in self.settings.lora) else scales)
 
-    async def exchange(self, chat: Chat) -> Exchange:
+    async def exchange(self, chat: Chat) -> PreparedChat:
         settings, defaults = self.settings, self.settings.sampling
         chat = replace(
             chat,
@@ -89,9 +90,9 @@ class Client:
         )
         if chat.schema is None and not chat.grammar and not chat.tools:
             chat = replace(chat, schema=defaults.json_schema, grammar=defaults.grammar)
-        return await asyncio.to_thread(Exchange, self.runtime.template, chat)
+        return await asyncio.to_thread(PreparedChat, self.runtime.template, chat)
 
-    async def chat(self, body: Generation, chat: Chat, scoring: Scoring | None = None) -> tuple[Run, Exchange]:
+    async def chat(self, body: Generation, chat: Chat, scoring: Scoring | None = None) -> tuple[Run, PreparedChat]:
         self.service.worker.check_room(body.n)
         schema = body.json_schema if chat.schema is None else chat.schema
         exchange = await self.exchange(replace(chat, schema=schema, grammar=body.grammar))
@@ -103,7 +104,7 @@ class Client:
         prompts: Callable[[], list[list[int]]],
         field: str,
         scoring: Scoring | None = None,
-        exchange: Exchange | None = None,
+        exchange: PreparedChat | None = None,
     ) -> Run:
         """Queues the jobs, which stop when the HTTP request ends. `prompts` is called in a thread."""
         worker = self.service.worker
@@ -165,7 +166,7 @@ class Client:
         encode = partial(self.runtime.tokenizer.encode, parse_special=False)
         return [(token, bias) for key, bias in given for token in (encode(key) if isinstance(key, str) else [key])]
 
-    def _options(self, body: Generation, scoring: Scoring | None, exchange: Exchange | None) -> GenerationOptions:
+    def _options(self, body: Generation, scoring: Scoring | None, exchange: PreparedChat | None) -> GenerationOptions:
         defaults = self.settings.generation
         limits = [limit for limit in (body.max_tokens, defaults.max_tokens) if limit is not None and limit >= 0]
         most = min(limits, default=-2 if body.max_tokens == -2 else defaults.max_tokens)

@@ -5,9 +5,9 @@ import time
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from forerun.cache.scope import EVERYONE, Scope
 from forerun.engine.request import Request
 from forerun.engine.saved import read_state, write_state
-from forerun.engine.scope import EVERYONE, Scope
 from forerun.errors import ModelError
 from forerun.runtime import Runtime
 from forerun.server.errors import ApiError

@@ -69,7 +69,7 @@ class Worker:
 
     def _serve(self) -> None:
         while self._wait_for_work():
-            with self._engine.turns.alone():
+            with self._engine.lock.alone():
                 self._admit()
                 try:
                     self._engine.step()

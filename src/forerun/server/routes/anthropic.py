@@ -9,7 +9,7 @@ from fastapi.responses import JSONResponse, Response
 from pydantic import Field
 from pydantic_core import from_json
 
-from forerun.replies import Chat, Tool
+from forerun.chat.conversation import Chat, Tool
 from forerun.server.chats import ChatFields, Format, chosen_tool, unsupported
 from forerun.server.fields import Body
 from forerun.server.reply import Part, Reply, new_id

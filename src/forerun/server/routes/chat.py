@@ -8,8 +8,8 @@ from fastapi import APIRouter
 from fastapi.responses import JSONResponse, Response
 from pydantic import Field
 
+from forerun.chat.conversation import Chat
 from forerun.engine.generation import Scoring
-from forerun.replies import Chat
 from forerun.server.chats import ChatFields, Format, Function, chosen_tool
 from forerun.server.errors import ApiError
 from forerun.server.fields import Alternatives, Body

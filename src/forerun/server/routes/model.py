@@ -9,12 +9,12 @@ from prometheus_client import CONTENT_TYPE_LATEST
 from pydantic import StrictInt
 
 from forerun.errors import InputError
+from forerun.media.attachments import MEDIA_MARKER
 from forerun.server.errors import ApiError
 from forerun.server.fields import Body, LoraScale, Mixed
 from forerun.server.routes.native import generation_settings
 from forerun.server.run import Json
 from forerun.server.service import Caller, Service
-from forerun.text.attachments import MEDIA_MARKER
 
 router = APIRouter()
 

@@ -4,7 +4,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field
 
-from forerun.replies import Chat, Tool
+from forerun.chat.conversation import Chat, Tool
 from forerun.server.chats import ChatFields, Format, chosen_tool, unsupported
 from forerun.server.errors import ApiError
 from forerun.server.fields import Alternatives, Body

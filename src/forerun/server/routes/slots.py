@@ -42,7 +42,7 @@ def act(
     slot, name = slots[id_slot], body.filename if body else ""
     path = slot_file(folder, name) if folder and action != "erase" else None
 
-    with runtime.engine.turns.alone():
+    with runtime.engine.lock.alone():
         if slot.request:
             raise ApiError(503, f"slot {id_slot} is busy: try again when its request has ended")
         if action != "restore" and slot.tokens and slot.scope.owner != client.owner:

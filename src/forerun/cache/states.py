@@ -1,0 +1,127 @@
+"""Who owns which slot of recurrent state. The bytes are the backend's.
+
+A state is a function of the tokens alone, so a checkpoint is a state kept under the tokens that led to it. Sequences
+and checkpoints may share one. A sequence that is about to advance a shared state gets a copy.
+"""
+
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import replace
+
+import numpy as np
+from numpy.typing import NDArray
+
+from forerun.cache.scope import Scope
+from forerun.cache.sequence import Sequence
+from forerun.errors import CacheFullError
+from forerun.graph.batch import EMBEDDED
+from forerun.graph.chunks import boundary
+from forerun.graph.state import State
+
+
+class States:
+    """With no slots, as for a model without recurrent layers, every method does nothing and any prefix can resume."""
+
+    def __init__(self, slot_count: int = 0, copy: Callable[[int, int], None] | None = None) -> None:
+        self._slot_count, self._copy = slot_count, copy
+        self._free = list(reversed(range(slot_count)))  # a stack, so that memory already touched is used first
+        self._holders: Counter[State] = Counter()
+        self._checkpoints: dict[State, tuple[Scope, NDArray[np.int64]]] = {}  # least recently used first
+
+    def __bool__(self) -> bool:
+        return bool(self._slot_count)
+
+    def resumable(self, tokens: list[int], scope: Scope) -> tuple[int, State | None]:
+        """The most of `tokens` that a checkpoint can go on from, and that checkpoint."""
+        if not self:
+            return len(tokens), None
+        return max(self.along(tokens, scope), key=lambda found: (found[0], -found[1].firm), default=(0, None))
+
+    def along(self, tokens: list[int], scope: Scope) -> list[tuple[int, State]]:
+        """Each checkpoint that can go on from a prefix of `tokens`, with the longest such prefix."""
+        wanted, found = np.array(tokens, np.int64), list[tuple[int, State]]()
+        for state, (within, seen) in self._checkpoints.items():
+            length = min(len(seen), len(wanted)) if within == scope else 0
+            different = np.flatnonzero(seen[:length] != wanted[:length])
+            length = boundary(tokens, int(different[0]) if different.size else length)
+            if length and state.reaches(length):
+                found.append((length, state))
+        return found
+
+    def assign(self, sequence: Sequence, state: State | None) -> None:
+        """Lets go of the sequence's state, and gives it a share in another."""
+        if state:
+            self._holders[state] += 1
+            if state in self._checkpoints:
+                self._checkpoints[state] = self._checkpoints.pop(state)
+        if sequence.state:
+            self._drop(sequence.state)
+        sequence.state = state
+
+    def reserve(self, sequence: Sequence) -> None:
+        """Gives the sequence a state that it may advance: its own, or the nearest before its end."""
+        if not self:
+            return
+        length, nearest = len(sequence), sequence.state
+        if not nearest or nearest.firm > length:
+            length, nearest = self.resumable(sequence.tokens, sequence.scope)
+            self.assign(sequence, nearest)
+        try:
+            own = self._unshared(nearest)
+        except CacheFullError:
+            if length < len(sequence):  # the rest of its log is of other tokens
+                self.assign(sequence, None)
+            raise
+        own.end = min(own.end, length)
+        self.assign(sequence, own)
+
+    def checkpoint(self, sequence: Sequence, *, briefly: bool = False) -> None:
+        """Keeps the sequence's present state for others. One kept `briefly` lasts until the sequence's next such."""
+        state = sequence.state
+        if not state or not state.reaches(len(sequence)) or EMBEDDED in sequence.tokens:
+            return
+        if briefly and sequence.fallback and sequence.fallback is not state:
+            self._forget(sequence.fallback)
+        length, known = self.resumable(sequence.tokens, sequence.scope)
+        if known and length == len(sequence) and known.firm <= state.firm:
+            self._checkpoints[known] = self._checkpoints.pop(known)
+        elif sequence.tokens:
+            self._holders[state] += state not in self._checkpoints
+            self._checkpoints[state] = sequence.scope, np.array(sequence.tokens, np.int64)
+            sequence.fallback = state if briefly else sequence.fallback
+
+    def audit(self, sequences: set[Sequence]) -> None:
+        held = Counter([*(sequence.state for sequence in sequences if sequence.state), *self._checkpoints])
+        if held != self._holders or sorted([*self._free, *(state.slot for state in held)]) != [
+            *range(self._slot_count)
+        ]:
+            raise AssertionError("the cache has lost count of its states")
+
+    def _unshared(self, state: State | None) -> State:
+        """The state itself if it has, or by forgetting checkpoints gets, one holder. Otherwise a copy, or a new one."""
+        while not state or self._holders[state] > 1:
+            if self._free:
+                own = replace(state or State(0), slot=self._free.pop())
+                if state and self._copy:
+                    self._copy(state.slot, own.slot)
+                return own
+            self._evict()
+        return state
+
+    def _evict(self) -> None:
+        if not self._checkpoints:
+            count = self._slot_count
+            raise CacheFullError(
+                f"all {count} recurrent states are in use: release a sequence or raise the cache's cap"
+            )
+        self._forget(next(iter(self._checkpoints)))
+
+    def _forget(self, state: State) -> None:
+        if self._checkpoints.pop(state, None) is not None:
+            self._drop(state)
+
+    def _drop(self, state: State) -> None:
+        self._holders[state] -= 1
+        if not self._holders[state]:
+            del self._holders[state]
+            self._free.append(state.slot)

@@ -1,0 +1,145 @@
+"""One request's prompt, grammar and parser."""
+
+import json
+from dataclasses import replace
+from typing import Any, Literal
+
+from forerun.chat.calls.base import Plan
+from forerun.chat.calls.generic import Generic
+from forerun.chat.capabilities import capabilities_of
+from forerun.chat.conversation import Chat, Json, Tool
+from forerun.chat.events import Prose
+from forerun.chat.history import mended
+from forerun.chat.parser import Parser
+from forerun.chat.rules import Rules
+from forerun.chat.schemas import ANY_OBJECT, Signature, outline, signature
+from forerun.chat.template import ChatTemplate
+from forerun.chat.turns import arranged
+from forerun.errors import InputError, ModelError
+from forerun.media.attachments import MARKER, MEDIA_MARKER, detach
+from forerun.sampling import SamplingOptions
+from forerun.sampling.grammar import compile_grammar, grammar_rule, schema_rule
+
+
+class PreparedChat:
+    """One request's prompt, and what reads the replies to it. Raises InputError, naming the field."""
+
+    def __init__(self, template: ChatTemplate, chat: Chat) -> None:
+        self._template, self._chat, self._capabilities = template, chat, capabilities_of(template)
+        self._tools = [] if chat.choice == "none" else list({tool.name: tool for tool in chat.tools}.values())
+        self._required = chat.choice not in ("auto", "none")
+        if self._required and not chat.tools:
+            raise InputError("tool_choice demands a call, but tools is empty")
+        if chat.grammar and self._tools:
+            raise InputError("grammar cannot be given together with tools, unless tool_choice is none")
+
+        marked, images = detach(chat.messages)
+        messages = mended(marked, finished=chat.add_generation_prompt)
+        begun = messages.pop() if self._continues(messages) else {"content": ""}
+        try:
+            inputs, self._text = self._render(messages, outlined=False)
+        except ModelError:  # templates that walk through a schema fail on all but the plainest
+            if not self._tools:
+                raise
+            inputs, self._text = self._render(messages, outlined=True)
+        ending, start = self._ending(begun["content"], begun.get("reasoning_content", ""))
+        self._text += "".join(markup + text for markup, text in ending)
+        self._after_marker = start == "reasoning" and not any(text for _, text in ending)
+        self.prompt = template.encode_continued(*inputs, ending, chat.add_generation_prompt, images)
+
+        self._plan, tokenizer = self._make_plan(start), template.tokenizer
+        markers = [*self._capabilities.form.markers, *(self._capabilities.thinking or ())[:2]]
+        tokens = {marker: tokenizer.ids[marker] for marker in markers if marker in tokenizer.ids}
+        self._controls = {marker: token for marker, token in tokens.items() if not tokenizer.piece(token)}
+        self.shown = frozenset(self._controls.values())  # the control tokens that the parser needs spelled out
+        self.constraints = self._constraints()  # the fields of SamplingOptions that constrain the reply
+
+    def text(self) -> str:
+        """The prompt, for people to read."""
+        return MARKER.sub(MEDIA_MARKER, self._text)
+
+    def parser(self) -> Parser:
+        return Parser(self._capabilities.form, self._plan, self._after_marker)
+
+    def _continues(self, messages: list[Json]) -> bool:
+        """A grammar describes a whole reply, so under one the assistant's last message counts as finished."""
+        chat = self._chat
+        bound = self._required or chat.grammar or chat.schema is not None
+        wanted = chat.prefill and chat.add_generation_prompt and not bound
+        return wanted and len(messages) > 1 and messages[-1]["role"] == "assistant"
+
+    def _render(self, messages: list[Json], outlined: bool) -> tuple[tuple[list[Json], Json], str]:
+        chat, capabilities = self._chat, self._capabilities
+
+        def described(tool: Tool) -> Json:
+            parameters = tool.parameters or {"type": "object", "properties": {}}
+            if outlined or (not capabilities.shows_definitions and '"$ref"' in json.dumps(parameters)):
+                parameters = outline(parameters)
+            function = {"name": tool.name, "description": tool.description, "parameters": parameters}
+            return {"type": "function", "function": function}
+
+        tools = list(map(described, self._tools))
+        messages = arranged(messages, tools, capabilities)
+        variables = {
+            **chat.variables,
+            "tools": tools if tools and not isinstance(capabilities.form, Generic) else capabilities.no_tools,
+        }
+        text = self._template.render(messages, add_generation_prompt=chat.add_generation_prompt, **variables)
+        return (messages, variables), text
+
+    def _ending(self, content: str, reasoning: str) -> tuple[list[tuple[str, str]], Prose | Literal["either"]]:
+        """What a begun reply adds to the prompt, as pairs of markup and text, and where that leaves the model."""
+        thinking, answer_opener = self._capabilities.thinking, self._capabilities.form.answer_opener
+        if not thinking or not self._chat.add_generation_prompt:
+            return [("", content)], "content" if content else "either"
+        opener, closer, (inside, before, after) = thinking
+        is_open, is_closed = map(self._text.rstrip().endswith, (opener, closer))
+        opening = "" if is_open else opener + inside
+        if content.lstrip().startswith(opener):  # written out by the client
+            reasoning, closed, content = content.lstrip().removeprefix(opener).lstrip().partition(closer)
+            if not closed:
+                return [(opening, reasoning)], "reasoning"
+            return [(opening, reasoning), (closer, content)], "either" if answer_opener and not content else "content"
+        if content:
+            thought = [(opening, reasoning), (before + closer + after, "")] if reasoning or is_open else []
+            return [*thought, (answer_opener, content)], "content"
+        if reasoning or is_open:
+            return [(opening, reasoning)], "reasoning"
+        return [], "content" if is_closed and not answer_opener else "either"
+
+    def _make_plan(self, start: Prose | Literal["either"]) -> Plan:
+        chat, capabilities, tokenizer = self._chat, self._capabilities, self._template.tokenizer
+        answer = None
+        if (chat.grammar or chat.schema is not None) and not self._required:
+            # Alone, so that a fault in it is reported as the client's.
+            compile_grammar(SamplingOptions(grammar=chat.grammar, json_schema=chat.schema), tokenizer)
+            answer = grammar_rule(chat.grammar, tokenizer) if chat.grammar else schema_rule(chat.schema or {})
+        named = [chat.choice] if isinstance(chat.choice, Tool) else []
+        return Plan(
+            {tool.name: signature(tool) for tool in named or self._tools},
+            self._required,
+            several=chat.parallel and not named,
+            answer=answer,
+            thinking=capabilities.thinking,
+            start=start,
+            # A client's own grammar may well spell the markers itself.
+            may_think=capabilities.thinks and chat.variables.get("enable_thinking") is not False and not chat.grammar,
+            apart=chat.reasoning_apart,
+        )
+
+    def _constraints(self) -> dict[str, Any]:
+        plan, form = self._plan, self._capabilities.form
+        reasons = plan.start == "reasoning" or (plan.start == "either" and (plan.may_think or form.answer_opener))
+        if not plan.tools and not (plan.answer and reasons):
+            return {"grammar": self._chat.grammar, "json_schema": self._chat.schema}
+        try:
+            grammar = self._grammar(plan)
+        except (InputError, RecursionError):  # too large with all the tools' schemas
+            grammar = self._grammar(replace(plan, tools=dict.fromkeys(plan.tools, Signature(ANY_OBJECT))))
+        return {"grammar": grammar, "json_schema": None}
+
+    def _grammar(self, plan: Plan) -> str:
+        rules = Rules(self._controls)
+        grammar = rules.grammar(self._capabilities.form.reply_rule(rules, plan))
+        compile_grammar(SamplingOptions(grammar=grammar))
+        return grammar

@@ -1,0 +1,157 @@
+"""Chat templates: messages to a prompt in which only the template speaks in control tokens."""
+
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from functools import cached_property
+from re import Pattern
+from typing import Any, Self
+
+from forerun.chat.families import CHATML
+from forerun.chat.masking import Mask, any_opener, spelled_opener
+from forerun.chat.messages import normalize
+from forerun.chat.splicing import splice
+from forerun.errors import ForerunError
+from forerun.formats.gguf import GGUFFile
+from forerun.media.attachments import MARKER, Attachment, MediaEncoder, detach, marker, split
+from forerun.text.tokenizer import Tokenizer
+
+# An encoder-decoder model knows no roles, and would repeat ChatML's markup in its answer.
+_BARE = "{{ messages | map(attribute='content') | join('\\n') }}{{ eos_token }}"
+
+
+class ChatTemplate:
+    """A Jinja chat template. Further `variables`, such as `tools`, reach it under their names."""
+
+    def __init__(self, tokenizer: Tokenizer, source: str, encoder: MediaEncoder | None = None) -> None:
+        self.tokenizer, self.source, self.encoder = tokenizer, source, encoder
+        self.is_default = False
+        self._controls = {tokenizer.tokens[token] for token in tokenizer.control} - {""}
+
+    @classmethod
+    def of(
+        cls,
+        file: GGUFFile,
+        tokenizer: Tokenizer,
+        override: str | None = None,
+        encoder: MediaEncoder | None = None,
+        *,
+        bare: bool = False,
+    ) -> Self:
+        """The override, or the model's template, or one marked `is_default`: ChatML, or with `bare` only the texts."""
+        source = override or file.get("tokenizer.chat_template", str, "")
+        default = _BARE if bare else CHATML
+        template = cls(tokenizer, CHATML if source == "chatml" else source or default, encoder)
+        template.is_default = not source
+        return template
+
+    def render(
+        self, messages: Sequence[Mapping[str, Any]], *, add_generation_prompt: bool = True, **variables: Any
+    ) -> str:
+        """The prompt as text, for people to read. Tokenizing it would let messages spell control tokens."""
+        inputs = {**variables, "messages": normalize(detach(messages)[0])}
+        return MARKER.sub(self._placeholder, self._render(inputs, add_generation_prompt))
+
+    def encode(
+        self, messages: Sequence[Mapping[str, Any]], *, add_generation_prompt: bool = True, **variables: Any
+    ) -> list[int]:
+        """The prompt's ids. A control token's spelling in a message or a variable is ordinary text."""
+        marked, images = detach(messages)
+        return self.encode_continued(marked, variables, (), add_generation_prompt, images)
+
+    def encode_continued(
+        self,
+        messages: Sequence[Mapping[str, Any]],
+        variables: Mapping[str, Any],
+        ending: Sequence[tuple[str, str]],
+        add_generation_prompt: bool = True,
+        images: Sequence[Attachment] = (),
+    ) -> list[int]:
+        """Likewise, once the images are detached.
+
+        The ending is of pairs: markup that may spell control tokens, and then text that may not.
+        """
+        masked, mask = self._render_masked({**variables, "messages": normalize(messages)}, add_generation_prompt)
+        tokenizer = self.tokenizer
+        parts = [part if isinstance(part, int) else mask.restore(part) for part in tokenizer.split_control(masked)]
+        for markup, text in ending:
+            parts += [*tokenizer.split_control(markup), text]
+        tokens = splice(tokenizer, parts, images, self.encoder)
+        if tokenizer.add_bos and tokenizer.bos is not None:
+            tokens.insert(0, tokenizer.bos)
+        while tokens[:2] == [tokenizer.bos] * 2:
+            del tokens[0]
+        return tokens
+
+    @cached_property
+    def _any_opener(self) -> Pattern[str]:
+        return any_opener(self._controls, self.source)
+
+    @cached_property
+    def _spelled_opener(self) -> Pattern[str]:
+        return spelled_opener(self._controls)
+
+    @cached_property
+    def _compiled(self) -> Callable[[Mapping[str, Any]], str]:
+        from forerun.chat.sandbox import SandboxedTemplate  # raw prompts need not wait for Jinja's import
+
+        return SandboxedTemplate(self.source).render
+
+    def _render_masked(self, inputs: Mapping[str, Any], add_generation_prompt: bool) -> tuple[str, Mask]:
+        text = self._render(inputs, add_generation_prompt)
+        mask = Mask(self._controls, text)
+        # Hiding every opener is safe however the template cuts and joins strings. Where that changes the prompt,
+        # because the template escapes "<" itself, say, only what spells a control token is hidden.
+        with suppress(ForerunError):
+            masked = self._render(mask.hide(inputs, self._any_opener), add_generation_prompt)
+            if mask.restore(masked) == text:
+                return masked, mask
+        return self._render(mask.hide(inputs, self._spelled_opener), add_generation_prompt), mask
+
+    @property
+    def _placeholder(self) -> str:
+        return self.encoder.placeholder if self.encoder else "<image>"
+
+    @cached_property
+    def _needs_parts(self) -> bool:
+        """Whether it would leave out a content that is a string."""
+        return not self._shows(marker(0), marker(0)) and self._shows([{"type": "text", "text": marker(0)}], marker(0))
+
+    @cached_property
+    def _writes_images(self) -> bool:
+        return self._shows([{"type": "image"}], self._placeholder)
+
+    def _shows(self, content: object, expected: str) -> bool:
+        with suppress(ForerunError):
+            return expected in self._fill({"messages": [{"role": "user", "content": content}]}, True)
+        return False
+
+    def _render(self, inputs: Mapping[str, Any], add_generation_prompt: bool) -> str:
+        """A template that knows images may move them, or put text around them. Any other takes markers as text."""
+
+        def fill(content: Callable[[str], object]) -> str:
+            messages = [message | {"content": content(message["content"])} for message in inputs["messages"]]
+            return self._fill({**inputs, "messages": messages}, add_generation_prompt)
+
+        def plain(text: str) -> object:
+            return [{"type": "text", "text": text}] if self._needs_parts else text
+
+        def typed(text: str) -> object:
+            parts = [
+                {"type": "text", "text": one} if isinstance(one, str) else {"type": "image"} for one in split(text)
+            ]
+            return parts if MARKER.search(text) else plain(text)
+
+        markers = [found[0] for message in inputs["messages"] for found in MARKER.finditer(message["content"])]
+        if markers and self._writes_images:
+            with suppress(ForerunError):
+                first, *rest = fill(typed).split(self._placeholder)
+                if len(rest) == len(markers):
+                    return first + "".join(map(str.__add__, markers, rest))
+        return fill(plain)
+
+    def _fill(self, inputs: Mapping[str, Any], add_generation_prompt: bool) -> str:
+        tokenizer = self.tokenizer
+        named = {"bos": tokenizer.bos, "eos": tokenizer.eos, "unk": tokenizer.unk, "pad": tokenizer.pad}
+        given = {f"{kind}_token": "" if token is None else tokenizer.tokens[token] for kind, token in named.items()}
+        options = {"tools": None, "documents": None, "add_generation_prompt": add_generation_prompt}
+        return self._compiled(given | options | dict(inputs))

@@ -1,0 +1,76 @@
+"""Arranges a mended history in the turns that a template takes."""
+
+from collections.abc import Iterator, Sequence
+from itertools import groupby
+
+from forerun.chat.calls.gemma import Gemma
+from forerun.chat.calls.generic import Generic, as_text
+from forerun.chat.calls.harmony import Harmony
+from forerun.chat.capabilities import TemplateCapabilities
+from forerun.chat.conversation import Json
+
+_FILLER = {"role": "assistant", "content": "OK."}  # templates that demand a turn here refuse an empty one
+
+
+def arranged(messages: list[Json], tools: Sequence[Json], capabilities: TemplateCapabilities) -> list[Json]:
+    if isinstance(capabilities.form, Generic):
+        messages = as_text(messages, tools)
+    if capabilities.form.one_call_a_turn:
+        messages = list(_one_by_one(messages))
+    messages = _with_system(messages, capabilities)
+    if capabilities.alternates:
+        messages = list(_alternating(messages))
+    if not any(message["role"] == "user" for message in messages) and (
+        capabilities.alternates or tools or capabilities.thinks
+    ):
+        messages.insert(messages[0]["role"] == "system", {"role": "user", "content": ""})  # these look for the question
+    return list(map(_with_thinking, messages)) if isinstance(capabilities.form, Gemma | Harmony) else messages
+
+
+def _joined(messages: Sequence[Json]) -> Json:
+    return messages[-1] | {"content": "\n\n".join(filter(None, (message["content"] for message in messages)))}
+
+
+def _one_by_one(messages: list[Json]) -> Iterator[Json]:
+    rest = iter(messages)
+    for message in rest:
+        if "tool_calls" not in message:
+            yield message
+        for at, call in enumerate(message.get("tool_calls", ())):
+            yield ({"role": "assistant", "content": ""} if at else message) | {"tool_calls": [call]}
+            if result := next(rest, None):
+                yield result
+
+
+def _with_system(messages: list[Json], capabilities: TemplateCapabilities) -> list[Json]:
+    """A system message that the template cannot take becomes the user's, in place, so the prefix before it holds."""
+    count = next((at for at, message in enumerate(messages) if message["role"] != "system"), len(messages))
+    first, rest = [_joined(messages[:count])] if count else [], messages[count:]
+    if not capabilities.takes_later_system:
+        rest = [message | {"role": "user"} if message["role"] == "system" else message for message in rest]
+    if first and not capabilities.takes_system:
+        asked = bool(rest) and rest[0]["role"] == "user"
+        return [_joined(first + rest[:asked]) | {"role": "user"}, *rest[asked:]]
+    return first + rest
+
+
+def _alternating(messages: list[Json]) -> Iterator[Json]:
+    """Calls and their results do not count as turns."""
+    due = "user"
+    for role, run in groupby(messages, key=lambda message: message["role"]):
+        if role not in ("user", "assistant"):
+            yield from run
+            continue
+        if role != due:
+            yield _FILLER if role == "user" else {"role": "user", "content": ""}
+        message = _joined(list(run))
+        yield message if role == "user" or message["content"] or "tool_calls" in message else _FILLER
+        due = "user" if role == "assistant" and "tool_calls" not in message else "assistant"
+
+
+def _with_thinking(message: Json) -> Json:
+    """Beside a call, gpt-oss's template takes reasoning or content, and Gemma's ends the model's turn after content."""
+    thought = message.get("reasoning_content") or message.get("thinking")
+    if "tool_calls" in message:
+        thought, message = "\n\n".join(filter(None, (thought, message["content"]))), message | {"content": ""}
+    return message | {"reasoning_content": thought, "thinking": thought} if thought else message
