@@ -100,11 +100,12 @@ def test_duplicate_ids_are_named_before_the_model_is_looked_for(batch, tmp_path)
 
 
 @pytest.mark.parametrize("end", ["\r\n", "\r", "\n \n\n"])
-def test_a_bom_line_ends_and_letter_case_change_nothing(tmp_path, end):
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_a_bom_line_ends_and_letter_case_change_nothing(tmp_path, end, encoding):
     rows = [chat(number, user="a\u2028b") for number in range(3)]
     write(tmp_path / "clean", rows)
     loud = [one | {"method": "post", "url": "/V1/Chat/Completions/"} for one in rows]
-    (tmp_path / "saved").write_bytes(end.join(json.dumps(one, ensure_ascii=False) for one in loud).encode("utf-8-sig"))
+    (tmp_path / "saved").write_bytes(end.join(json.dumps(one, ensure_ascii=False) for one in loud).encode(encoding))
     clean, saved = ([one.id for one in rows_module.read_rows(tmp_path / name, 9999)] for name in ("clean", "saved"))
     assert saved == clean
 
@@ -112,8 +113,6 @@ def test_a_bom_line_ends_and_letter_case_change_nothing(tmp_path, end):
 def test_files_that_cannot_serve_are_refused_and_left_alone(batch, tmp_path):
     source, target = tmp_path / "in.jsonl", tmp_path / "out.jsonl"
     assert "no such file" in batch().stderr
-    source.write_text(json.dumps(chat(1)), "utf-16")
-    assert "UTF-16" in batch().stderr
     write(source, [chat(1)])
     assert "part of the input" in batch(output="in.jsonl").stderr
     assert "--workers needs --ray" in batch("--workers", 2).stderr

@@ -39,12 +39,12 @@ def test_flags_change_the_ids(forerun, model, arguments, ids):
     assert forerun("tokenize", "-m", model, "--ids", "-p", *arguments).stdout == f"{ids}\n"
 
 
-def test_a_file_and_standard_input_are_read_verbatim(forerun, model, tmp_path, monkeypatch):
+def test_line_ends_are_kept_and_a_binary_file_keeps_its_mark_too(forerun, model, tmp_path, monkeypatch):
     data = b"\xef\xbb\xbfx\r\ny\n"
     (path := tmp_path / "text").write_bytes(data)
-    monkeypatch.setattr("sys.stdin", io.TextIOWrapper(io.BytesIO(data)))
-    for source in ["-f", path], ["--stdin"]:
-        assert json.loads(forerun("tokenize", "-m", model, "--ids", *source).stdout) == [BOS, *data]
+    for *source, kept in ("-f", path, data[3:]), ("-f", "-", data[3:]), ("--stdin", data[3:]), ("-bf", path, data):
+        monkeypatch.setattr("sys.stdin", io.TextIOWrapper(io.BytesIO(data)))
+        assert json.loads(forerun("tokenize", "-m", model, "--ids", *source).stdout) == [BOS, *kept]
 
 
 def test_the_output_is_llama_tokenizes(forerun, llama_cpp, model):
@@ -70,10 +70,17 @@ def test_a_mistake_gets_one_line(forerun, model, tmp_path, monkeypatch, argument
     assert cause in result.stderr
 
 
-@pytest.mark.parametrize("data", [b"a\nb\n\n", b"a\r\nb\r\n\r\n", b"\xef\xbb\xbfa\nb\n\n", rb"a\nb\n"])
+@pytest.mark.parametrize(
+    "data", ["a\r\nb\r\n\r\n".encode("utf-16"), b"a\nb\n\n", b"a\r\nb\r\n\r\n", b"\xef\xbb\xbfa\nb\n\n", rb"a\nb\n"]
+)
 def test_a_prompt_file_loses_one_newline_and_its_editors_marks(tmp_path, data):
     (path := tmp_path / "prompt").write_bytes(data)
     assert prompt("-f", path) == "a\nb\n"
+
+
+def test_two_files_cannot_both_be_standard_input(forerun):
+    result = forerun("run", "-m", "absent.gguf", "-f", "-", "-sysf", "-")
+    assert (result.returncode, "only one file may be given as -" in result.stderr) == (2, True)
 
 
 def test_an_empty_prompt_differs_from_none():

@@ -156,9 +156,10 @@ def test_the_weights_are_never_overwritten(llama):
         convert(llama.path, llama.path / "model.safetensors")
 
 
-def test_files_saved_on_windows_give_the_same_model(llama):
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_files_saved_on_windows_give_the_same_model(llama, encoding):
     (llama.path / "chat_template.jinja").write_text("first\nsecond")
     expected = llama.convert().metadata
     for path in [*llama.path.glob("*.json"), llama.path / "chat_template.jinja"]:
-        path.write_text(path.read_text("utf-8"), encoding="utf-8-sig", newline="\r\n")
+        path.write_text(path.read_text("utf-8"), encoding=encoding, newline="\r\n")
     np.testing.assert_equal(llama.convert().metadata, expected)

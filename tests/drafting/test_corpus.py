@@ -14,7 +14,7 @@ fragments = st.sampled_from(["a", " ", "\n", "\r", "\r\n", "é", "語", "\ufeff"
 @given(st.lists(fragments, max_size=30).map("".join), st.integers(1, 9))
 def test_the_pieces_join_up_to_the_text_of_a_prompt_file(text, block_size):
     pieces = list(read_corpus(io.BytesIO(text.encode()), "corpus", block_size))
-    assert "".join(pieces) == text.removeprefix("\ufeff").replace("\r\n", "\n").removesuffix("\n")
+    assert "".join(pieces) == text.removeprefix("\ufeff").replace("\r\n", "\n").replace("\r", "\n").removesuffix("\n")
 
 
 @pytest.mark.parametrize("block_size", range(1, 8))

@@ -8,7 +8,7 @@ from typing import Any
 import xxhash
 from pydantic_core import from_json, to_json
 
-from forerun.errors import InputError
+from forerun.formats.text import read_lines
 
 ID_PREFIX = "batch_req_"
 _ROUTES = "chat/completions", "completions", "embeddings", "responses", "rerank"
@@ -33,17 +33,12 @@ class Row:
 
 def read_rows(path: Path, most_bytes: int) -> Iterator[Row]:
     """Holds one line at a time, and no more than `most_bytes` of that."""
-    with path.open(encoding="utf-8-sig", errors="surrogateescape") as file:
-        for number, text in enumerate(iter(lambda: file.readline(most_bytes + 1), ""), 1):
-            if number == 1 and "\0" in text[:8]:
-                raise InputError(f"{path} is not UTF-8 text: if it is UTF-16, save it as UTF-8")
-            data = text.strip().removeprefix("\ufeff").encode(errors="surrogateescape")  # joined files have more BOMs
-            if len(text) > most_bytes or len(data) > most_bytes:
-                while text and not text.endswith("\n"):
-                    text = file.readline(1 << 20)
-                yield Row(number, None, fault=f"the row has more than {most_bytes} bytes: see --max-body")
-            elif data:
-                yield _parse(number, data)
+    for number, line in enumerate(read_lines(path, most_bytes + 1), 1):
+        text = line.strip().removeprefix("\ufeff")  # joined files have more BOMs
+        if len(line) > most_bytes or len(text.encode(errors="replace")) > most_bytes:
+            yield Row(number, None, fault=f"the row has more than {most_bytes} bytes: see --max-body")
+        elif text:
+            yield _parse(number, text)
 
 
 def by_prefix(rows: Iterable[Row]) -> Iterator[Row]:
@@ -63,11 +58,13 @@ def _prompt(row: Row) -> bytes:
     return to_json([row.url, *map(body.get, _PROMPT_FIELDS)])
 
 
-def _parse(line: int, data: bytes) -> Row:
+def _parse(line: int, text: str) -> Row:
     try:
-        given: Any = from_json(data.decode(), allow_inf_nan=False)
-    except UnicodeDecodeError as error:
-        return Row(line, None, fault=f"the row is not valid UTF-8: byte 0x{data[error.start]:02X}")
+        given: Any = from_json(text.encode(), allow_inf_nan=False)
+    except UnicodeEncodeError as error:
+        return Row(
+            line, None, fault=f"the row is not valid UTF-8 or UTF-16: byte 0x{ord(text[error.start]) & 0xFF:02X}"
+        )
     except ValueError as error:
         return Row(line, None, fault=f"the row is not valid JSON: {str(error).replace(' line 1 ', ' ')}")
     if not isinstance(given, dict):

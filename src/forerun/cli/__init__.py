@@ -7,6 +7,7 @@ import logging
 import os
 import sys
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any, NoReturn
 
 from forerun.errors import ForerunError
@@ -54,7 +55,10 @@ def _parse(argv: Sequence[str]) -> argparse.Namespace:
             module = importlib.import_module(f"forerun.cli.{name}")
             module.configure(command)
             command.set_defaults(run=module.run)
-    return parser.parse_args(argv or ["--help"])
+    args = parser.parse_args(argv or ["--help"])
+    if sum(value == Path("-") for value in vars(args).values()) > 1:
+        parser.error("standard input can be read only once, so only one file may be given as -")
+    return args
 
 
 def _configure(log: logging.Logger, options: dict[str, Any]) -> None:

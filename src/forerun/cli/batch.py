@@ -10,6 +10,7 @@ from forerun.cli.options import add_backend_options, at_least
 from forerun.cli.process import apply_process_options
 from forerun.cli.service import add_service_options, blueprint
 from forerun.errors import InputError
+from forerun.formats.text import rereadable
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -34,6 +35,7 @@ def run(args: argparse.Namespace) -> None:
     if args.ray is not None and plan.drafting.dynamic_cache:
         raise InputError("Ray's workers cannot share a dynamic lookup cache")
     hire = in_this_process if args.ray is None else partial(on_ray, args.ray, args.workers)
-    totals = run_job(args.input, args.output, plan, hire)
+    with rereadable(args.input) as source:
+        totals = run_job(source, args.output, plan, hire)
     if args.json:
         print(json.dumps(asdict(totals)))

@@ -13,10 +13,11 @@ from forerun.cli.adjustments import add_adjustment_options, adjustments
 from forerun.cli.foreign import add_foreign_options
 from forerun.cli.options import add_backend_options, at_least, backend_options
 from forerun.cli.process import add_process_options, apply_process_options
-from forerun.cli.prompts import add_prompt_options, clean, decode_text, expand_escapes, read_prompt
+from forerun.cli.prompts import add_prompt_options, expand_escapes, read_prompt, read_text
 from forerun.drafting.options import DraftOptions
 from forerun.embedding import HIGHEST_NORM, POOLINGS, Embedder
 from forerun.errors import InputError
+from forerun.formats.text import STDIN
 from forerun.graph.ops import Floats
 from forerun.media.options import MediaOptions
 from forerun.runtime import Runtime
@@ -78,7 +79,7 @@ def _read_inputs(args: argparse.Namespace) -> list[str]:
     if (text := read_prompt(args)) is None:
         if sys.stdin.isatty():
             raise InputError("give the texts with -p or -f, or on standard input")
-        text = clean(decode_text(sys.stdin.buffer.read(), "standard input"))
+        text = read_text(STDIN)
         text = expand_escapes(text) if args.escape else text
     separator = expand_escapes(args.embd_separator)
     if texts := [part for part in (text.split(separator) if separator else [text]) if part.strip()]:

@@ -22,6 +22,7 @@ from forerun.drafting.replay import replay
 from forerun.drafting.tiers import Tiers
 from forerun.errors import InputError
 from forerun.formats.gguf import GGUFFile
+from forerun.formats.text import STDIN, display_name, open_bytes
 from forerun.text import Tokenizer
 
 log = logging.getLogger(__name__)
@@ -89,7 +90,7 @@ def run(args: argparse.Namespace) -> None:
 
 def _create(args: argparse.Namespace) -> None:
     output = destination(args.output)
-    if args.file and output.exists() and output.samefile(args.file):
+    if args.file and args.file.exists() and output.exists() and output.samefile(args.file):
         raise InputError(f"the cache would replace its own corpus, {args.file}")
     check_replaceable(output)
     tokenizer = Tokenizer(GGUFFile(hub.resolve(args.model)))
@@ -161,11 +162,13 @@ def _whole_text(args: argparse.Namespace) -> str:
 
 
 def _stream_file(path: Path, escape: bool) -> Iterator[str]:
-    console, size = Console(stderr=True), path.stat().st_size  # a pipe has no size to show progress against
-    hidden = not (size and console.is_terminal)
-    with path.open("rb") as raw, wrap_file(raw, size, description="Indexing", console=console, disable=hidden) as file:
-        for piece in read_corpus(file, str(path)):
-            yield expand_escapes(piece) if escape else piece
+    with open_bytes(path) as raw:
+        size = 0 if path == STDIN else path.stat().st_size  # a pipe has no size to show progress against
+        console = Console(stderr=True)
+        hidden = not (size and console.is_terminal)
+        with wrap_file(raw, size, description="Indexing", console=console, disable=hidden) as file:
+            for piece in read_corpus(file, display_name(path)):
+                yield expand_escapes(piece) if escape else piece
 
 
 def _write(output: Path, table: Table, vocabulary: Vocabulary, args: argparse.Namespace) -> None:

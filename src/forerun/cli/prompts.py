@@ -6,7 +6,7 @@ import os
 import re
 from pathlib import Path
 
-from forerun.errors import InputError
+from forerun.formats import text as text_files
 
 log = logging.getLogger(__name__)
 
@@ -17,7 +17,7 @@ _NAMED = {"n": "\n", "r": "\r", "t": "\t"}
 def add_prompt_options(parser: argparse.ArgumentParser, *, binary: bool = False, escape: bool = True) -> None:
     source = parser.add_mutually_exclusive_group()
     source.add_argument("-p", "--prompt", metavar="TEXT", help="the text")
-    source.add_argument("-f", "--file", type=Path, help="a UTF-8 file that holds the text")
+    source.add_argument("-f", "--file", type=Path, help="a file that holds the text; - is standard input")
     if binary:
         source.add_argument("-bf", "--binary-file", type=Path, metavar="FILE", help="the same, read byte for byte")
     parser.add_argument(
@@ -29,30 +29,27 @@ def add_prompt_options(parser: argparse.ArgumentParser, *, binary: bool = False,
     )
 
 
-def read_prompt(args: argparse.Namespace, *, verbatim: bool = False) -> str | None:
-    """The text of -p or -f, if either was given."""
+def read_prompt(args: argparse.Namespace, *, keep_line_ends: bool = False) -> str | None:
+    """The text of -p, -f or -bf, if one was given."""
     if args.file is not None:
-        text = read_text(args.file, verbatim=verbatim)
+        text = text_files.read_text(args.file, keep_line_ends=True) if keep_line_ends else read_text(args.file)
     elif getattr(args, "binary_file", None):
-        text = read_text(args.binary_file, verbatim=True)
+        with text_files.open_bytes(args.binary_file) as file:
+            text = text_files.decode_verbatim(file.read(), text_files.display_name(args.binary_file))
     elif args.prompt is not None:
-        text = decode_text(os.fsencode(args.prompt), "the prompt")
+        text = argument_text(args.prompt, "the prompt")
     else:
         return None
     return expand_escapes(text) if args.escape else text
 
 
-def read_text(path: Path, *, verbatim: bool = False) -> str:
-    try:
-        text = decode_text(path.read_bytes(), str(path))
-    except OSError as error:
-        raise InputError(f"{path}: {error.strerror}") from None
-    return text if verbatim else clean(text)
+def read_text(path: Path) -> str:
+    """The text of a file or, for `-`, of standard input, less one final newline, as in llama.cpp."""
+    return text_files.read_text(path).removesuffix("\n")
 
 
-def clean(text: str) -> str:
-    """Ends every line with LF, and takes off a byte order mark and one final newline."""
-    return re.sub(r"\r\n?", "\n", text.removeprefix("\ufeff")).removesuffix("\n")
+def argument_text(argument: str, name: str) -> str:
+    return text_files.decode_verbatim(os.fsencode(argument), name)
 
 
 def expand_escapes(text: str) -> str:
@@ -73,10 +70,3 @@ def expand_escapes(text: str) -> str:
     if kept:
         log.warning("%.40s is not valid UTF-8, so it stays as typed", kept[0])
     return expanded
-
-
-def decode_text(data: bytes, name: str) -> str:
-    try:
-        return data.decode()
-    except UnicodeDecodeError as error:
-        raise InputError(f"{name} is not valid UTF-8: byte 0x{data[error.start]:02X} at offset {error.start}") from None

@@ -19,7 +19,7 @@ from forerun.cli.media import add_media_options, media_options
 from forerun.cli.options import add_backend_options, at_least, backend_options, rounded_context
 from forerun.cli.process import add_process_options, apply_process_options
 from forerun.cli.prompt_cache import PromptCache
-from forerun.cli.prompts import add_prompt_options, decode_text, expand_escapes, read_prompt, read_text
+from forerun.cli.prompts import add_prompt_options, argument_text, expand_escapes, read_prompt, read_text
 from forerun.cli.sampling import add_sampling_options, sampling_options
 from forerun.cli.terminal import Terminal, timing_report
 from forerun.engine.generation import GenerationOptions
@@ -141,7 +141,7 @@ def _read_texts(args: argparse.Namespace) -> None:
     """Replaces the text options by their final texts."""
 
     def text(given: str, name: str, *, escape: bool = args.escape) -> str:
-        decoded = decode_text(os.fsencode(given), name)
+        decoded = argument_text(given, name)
         return expand_escapes(decoded) if escape else decoded
 
     args.prompt = read_prompt(args)

@@ -6,15 +6,16 @@ import sys
 
 from forerun import hub
 from forerun.cli.options import add_model_option
-from forerun.cli.prompts import add_prompt_options, decode_text, expand_escapes, read_prompt
+from forerun.cli.prompts import add_prompt_options, expand_escapes, read_prompt
 from forerun.errors import InputError
 from forerun.formats.gguf import GGUFFile
+from forerun.formats.text import STDIN, read_text
 from forerun.text import Tokenizer
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
     add_model_option(parser)
-    add_prompt_options(parser)
+    add_prompt_options(parser, binary=True)
     parser.add_argument("--stdin", action="store_true", help="read the text from standard input")
     parser.add_argument("--ids", action="store_true", help="print only the ids, as in [1, 2, 3]")
     parser.add_argument("--no-bos", action="store_true", help="do not add BOS, even if the model asks for it")
@@ -26,12 +27,12 @@ def configure(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> None:
     if args.log_disable:
         logging.getLogger("forerun").setLevel(logging.ERROR)
-    text = read_prompt(args, verbatim=True)
+    text = read_prompt(args, keep_line_ends=True)
     if args.stdin == (text is not None):
-        raise InputError("give the text with exactly one of -p, -f and --stdin")
+        raise InputError("give the text with exactly one of -p, -f, -bf and --stdin")
     tokenizer = Tokenizer(GGUFFile(hub.resolve(args.model)))
     if text is None:
-        text = decode_text(sys.stdin.buffer.read(), "standard input")
+        text = read_text(STDIN, keep_line_ends=True)
         text = expand_escapes(text) if args.escape else text
 
     add_special = tokenizer.add_bos and not args.no_bos

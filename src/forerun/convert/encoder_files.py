@@ -19,7 +19,7 @@ _MAX_SENTINELS = 1 << 16
 def from_word_list(path: Path, settings: dict[str, Any], specials: dict[str, str]) -> Tokenizer:
     """BERT's vocab.txt, a token a line. `specials` spells each kind of special token."""
     lines = read_text(path).removesuffix("\n").split("\n")
-    ids = {line.removesuffix("\r"): index for index, line in enumerate(lines)}
+    ids = {line: index for index, line in enumerate(lines)}
     for kind in "unk", "cls", "sep":
         if specials[kind] not in ids:
             raise ModelError(f"{path.name} lacks the {kind} token {specials[kind]!r:.40}")

@@ -11,7 +11,8 @@ from numpy.typing import NDArray
 from safetensors import SafetensorError, safe_open
 
 from forerun.convert.pickles import Pickles
-from forerun.errors import ModelError
+from forerun.errors import InputError, ModelError
+from forerun.formats import text
 
 INDEX_SUFFIX = ".index.json"
 # In order of preference. Each is the one file of weights, or the index of its shards.
@@ -57,9 +58,9 @@ def require(path: Path) -> None:
 def read_text(path: Path) -> str:
     require(path)
     try:
-        return path.read_text(encoding="utf-8-sig")
-    except UnicodeDecodeError as error:
-        raise ModelError(f"{path.name} is not UTF-8 text: {error}") from error
+        return text.read_text(path, name=path.name)
+    except InputError as error:
+        raise ModelError(str(error)) from None
 
 
 def read_value(path: Path) -> Any:

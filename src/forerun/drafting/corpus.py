@@ -5,33 +5,22 @@ from typing import BinaryIO
 
 from forerun._lookup import CorpusCounter, Table
 from forerun.errors import InputError
+from forerun.formats.text import BLOCK_SIZE, stream_text
 from forerun.text import Tokenizer
 
 
-def read_corpus(file: BinaryIO, name: str, block_size: int = 1 << 18) -> Iterator[str]:
-    """A UTF-8 file's text as a prompt file gives it: no byte order mark, LF for CRLF, and one final newline less.
+def read_corpus(file: BinaryIO, name: str, block_size: int = BLOCK_SIZE) -> Iterator[str]:
+    """A file's text as a prompt file gives it, so without its final newline.
 
-    Every piece but the first starts with a blank, so no character or backslash escape is split between two.
+    Every piece but the first starts with a blank, so no backslash escape is split between two.
     """
-    offset, pending = 0, b""
-
-    def decode(data: bytes) -> str:
-        try:
-            text = data.decode().replace("\r\n", "\n")
-        except UnicodeDecodeError as error:
-            byte, where = data[error.start], offset + error.start
-            raise InputError(f"{name} is not valid UTF-8: byte 0x{byte:02X} at offset {where}") from None
-        return text if offset else text.removeprefix("\ufeff")
-
-    while block := file.read(block_size):
-        pending += block
-        cut = max(pending.rfind(b" "), pending.rfind(b"\n"))
-        if pending[cut - 1 : cut + 1] == b"\r\n":
-            cut -= 1
-        if cut > 0:
-            yield decode(pending[:cut])
-            offset, pending = offset + cut, pending[cut:]
-    yield decode(pending).removesuffix("\n")
+    pending: list[str] = []
+    for block in stream_text(file, name, block_size):
+        if (cut := max(block.rfind(" "), block.rfind("\n"))) >= 0:
+            yield "".join(pending) + block[:cut]
+            pending, block = [], block[cut:]
+        pending.append(block)
+    yield "".join(pending).removesuffix("\n")
 
 
 def count_corpus(text: Iterable[str], tokenizer: Tokenizer, max_bytes: int) -> Table:
