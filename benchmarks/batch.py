@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from processes import FORERUN, run, warm
-from servers import serving
+from servers import REPACKING, serving
 
 SLOTS, GENERATED, SYSTEM_CHARACTERS = 8, 24, 1500
 
@@ -47,11 +47,11 @@ def ours(model: Path, bodies: list[dict[str, Any]], threads: int) -> tuple[float
     return done.seconds, done.peak_bytes / 1e6, totals
 
 
-def theirs(args: argparse.Namespace, bodies: list[dict[str, Any]]) -> tuple[float, int]:
+def theirs(args: argparse.Namespace, bodies: list[dict[str, Any]], flag: str) -> tuple[float, int]:
     """Seconds, and the prompt tokens that it evaluated."""
     command = args.llama_cpp / "llama-server", "-m", args.model, "-t", args.threads, "-np", SLOTS, "-c", 512 * SLOTS
     started = time.perf_counter()
-    with serving(*command) as (client, _), ThreadPoolExecutor(SLOTS) as pool:
+    with serving(*command, flag) as (client, _), ThreadPoolExecutor(SLOTS) as pool:
         replies = pool.map(lambda body: client.post("/v1/chat/completions", json=body).raise_for_status(), bodies)
         timings = [reply.json()["timings"] for reply in replies]
         seconds = time.perf_counter() - started
@@ -73,7 +73,7 @@ def main() -> None:
     bodies = requests(args.text.read_text(encoding="utf-8"), 10 * args.rows)
     if args.llama_cpp:
         seconds, _, totals = ours(args.model, bodies[: args.rows], args.threads)
-        their_seconds, evaluated = theirs(args, bodies[: args.rows])
+        their_seconds, evaluated = min(theirs(args, bodies[: args.rows], flag) for flag in REPACKING)
         print("| Engine | Seconds | Prompt tokens evaluated |\n|---|--:|--:|")
         print(f"| forerun batch | {seconds:.1f} | {totals['prompt_tokens'] - totals['cached_tokens']:,} |")
         print(f"| llama-server | {their_seconds:.1f} | {evaluated:,} |")

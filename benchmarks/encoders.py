@@ -10,13 +10,12 @@ import re
 import time
 from collections.abc import Callable
 from pathlib import Path
-from statistics import median
 
 import httpx
 import numpy as np
 from PIL import Image
 from processes import FORERUN, warm
-from servers import serving
+from servers import REPACKING, serving
 
 TEXTS, TEXTS_A_REQUEST, SIDE = 1024, 64, 1024
 Flags = tuple[object, ...]
@@ -82,9 +81,11 @@ def main() -> None:
         for path in files:
             warm(path)
         flags = "-m", files[0], "-t", args.threads, *common
-        commands = [*FORERUN, "serve", *flags], [args.llama_cpp / "llama-server", *flags, *theirs]
-        rounds = [[value for command in commands for value in measure(command, job)] for _ in range(args.rounds)]
-        rate, memory, their_rate, their_memory = map(median, zip(*rounds, strict=True))
+        peer = args.llama_cpp / "llama-server", *flags, *theirs
+        commands = [*FORERUN, "serve", *flags], *([*peer, flag] for flag in REPACKING)
+        rounds = [[measure(command, job) for command in commands] for _ in range(args.rounds)]
+        (rate, memory), *peers = np.median(rounds, axis=0).tolist()
+        their_rate, their_memory = max(peers)
         rates = f"{rate:,.1f} | {their_rate:,.1f} | {rate / their_rate:.2f}x"
         print(f"| {files[-1].stem} | {rates} | {memory:.0f} | {their_memory:.0f} |", flush=True)
 

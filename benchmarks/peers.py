@@ -1,6 +1,7 @@
 """Runs forerun beside native builds of llama.cpp and ik_llama.cpp, and prints the tables of docs/performance.md.
 
 The engines take turns, with the same file, threads and cache type, and every figure is a median. Use an idle machine.
+llama.cpp runs with and without repacking, since its tiled kernels take only weights that it has not repacked.
 """
 
 import argparse
@@ -13,7 +14,8 @@ from typing import Any
 from processes import FORERUN, run, warm
 
 PROMPT, GENERATED, DEEP = 512, 32, 4096
-ENGINES = "forerun", "llama.cpp", "ik_llama.cpp"
+ENGINES = "forerun", "llama.cpp", "llama.cpp, no repacking", "ik_llama.cpp"
+COLOURS = "#1f6feb", "#d0d7de", "#9aa3ad", "#57606a"
 
 
 @dataclass(frozen=True)
@@ -27,14 +29,15 @@ class Case:
 
 
 def rate(engine: str, case: Case, test: str, args: argparse.Namespace) -> float:
-    """Tokens a second, with each engine's best settings."""
+    """Tokens a second."""
     prompt, generated = (PROMPT, 0) if test == "prefill" else (0, GENERATED)
     common = "-m", case.model, "-t", args.threads, "-r", 1 if prompt or case.depth else 2, "-o", "json", "-p", prompt
     if engine == "forerun":
         isa = {"FORERUN_ISA": "avx2"} if case.avx2 else {}
         done = run(*FORERUN, "bench", *common, "-n", generated, "-d", case.depth, "--rows", 0, environment=isa)
-    elif engine == "llama.cpp":
-        done = run(args.llama_cpp / "llama-bench", *common, "-n", generated, "-d", case.depth)
+    elif engine.startswith("llama.cpp"):
+        repack = int(engine == "llama.cpp")
+        done = run(args.llama_cpp / "llama-bench", *common, "-n", generated, "-d", case.depth, "--repack", repack)
     else:
         tests = ("-n", 0, "-gp", f"{case.depth},{generated}") if case.depth else ("-n", generated)
         libraries = {"LD_LIBRARY_PATH": str(args.ik_avx2)} if case.avx2 else {}
@@ -42,20 +45,25 @@ def rate(engine: str, case: Case, test: str, args: argparse.Namespace) -> float:
     return float(json.loads(done.stdout[done.stdout.index("[") :])[0]["avg_ts"])
 
 
+def lead(rates: dict[str, float]) -> float:
+    """forerun's rate over that of the fastest peer and setting."""
+    ours, *theirs = rates.values()
+    return ours / max(theirs)
+
+
 def compare(cases: list[Case], args: argparse.Namespace) -> dict[tuple[Case, str], dict[str, float]]:
     results: dict[tuple[Case, str], dict[str, float]] = {}
-    print("| Model | Test |", " | ".join(ENGINES), "| Against the faster peer |\n|---|---|--:|--:|--:|--:|")
+    print("| Model | Test |", " | ".join(ENGINES), "| Against the fastest peer |\n|---|---|" + "--:|" * 5)
     for case in cases:
-        engines = ENGINES[:: 2 if case.avx2 else 1] if args.ik else ENGINES[:2]
+        engines = (ENGINES[0], ENGINES[-1]) if case.avx2 else ENGINES if args.ik else ENGINES[:-1]
         # Memory bandwidth varies more than anything else on a shared machine, so decoding gets more rounds.
         rounds = {"prefill": 1 if case.avx2 else args.rounds, "decoding": 2 * args.rounds - 1}
         for test, count in ({"decoding": 1} if case.depth else rounds).items():
             warm(case.model)
             samples = [[rate(engine, case, test, args) for engine in engines] for _ in range(count)]
             rates = results[case, test] = dict(zip(engines, map(median, zip(*samples, strict=True)), strict=True))
-            ours, *theirs = rates.values()
             cells = (f"{rates[engine]:.1f}" if engine in rates else "" for engine in ENGINES)
-            print(f"| {case} | {test} |", " | ".join(cells), f"| {ours / max(theirs):.2f}x |", flush=True)
+            print(f"| {case} | {test} |", " | ".join(cells), f"| {lead(rates):.2f}x |", flush=True)
     return results
 
 
@@ -78,11 +86,13 @@ def steps(models: list[Path], args: argparse.Namespace) -> None:
 
 
 def start_up(models: list[Path], args: argparse.Namespace) -> None:
-    print("\n| Model | File, MB | Peak memory, MB | llama.cpp's | First token, s | llama.cpp's |\n|---|" + "--:|" * 5)
+    theirs = "llama.cpp's | with no repacking"
+    print(f"\n| Model | File, MB | Peak memory, MB | {theirs} | First token, s | {theirs} |\n|---|" + "--:|" * 7)
     for model in models:
         warm(model)
         common = "-m", model, "-t", args.threads, "-c", 512, "-n", 8, "-p", "Once upon", "--temp", 0, "-no-cnv"
-        commands = [*FORERUN, "run"], [args.llama_cpp / "llama-completion"]
+        completion = args.llama_cpp / "llama-completion"
+        commands = [*FORERUN, "run"], [completion], [completion, "--no-repack"]
         rounds = [[run(*command, *common, "--no-display-prompt") for command in commands] for _ in range(args.rounds)]
         engines = list(zip(*rounds, strict=True))
         memory = " | ".join(f"{median(done.peak_bytes for done in runs) / 1e6:.0f}" for runs in engines)
@@ -93,17 +103,20 @@ def start_up(models: list[Path], args: argparse.Namespace) -> None:
 def draw(results: dict[tuple[Case, str], dict[str, float]], models: list[Path], path: Path) -> None:
     from matplotlib.figure import Figure
 
-    figure = Figure(figsize=(9, 3.2), layout="constrained")
+    figure = Figure(figsize=(9, 3.6), layout="constrained")
     for axes, test in zip(figure.subplots(1, 2), ("prefill", "decoding"), strict=True):
-        for place, (engine, colour) in enumerate(zip(ENGINES, ("#1f6feb", "#b0b7c0", "#6e7781"), strict=True)):
-            rates = [results[Case(model), test][engine] for model in models]
-            places = [index + 0.27 * (place - 1) for index in range(len(models))]
-            axes.bar_label(axes.bar(places, rates, 0.27, label=engine, color=colour), fmt="%.0f")
-        axes.set_xticks(range(len(models)), [model.stem for model in models])
+        rows = [results[Case(model), test] for model in models]
+        for place, engine in enumerate(rows[0]):
+            places = [index + 0.22 * (place - (len(rows[0]) - 1) / 2) for index in range(len(models))]
+            bars = axes.bar(places, [row[engine] for row in rows], 0.22, label=engine, color=COLOURS[place])
+            axes.bar_label(bars, fmt="%.0f", fontsize="small")
+        labels = [f"{model.stem}\n{lead(row):.2f}x" for model, row in zip(models, rows, strict=True)]
+        axes.set_xticks(range(len(models)), labels)
+        axes.set_xlabel("forerun against the fastest peer")
         axes.set_title(f"{test.capitalize()}, tokens a second")
         axes.spines[["top", "right"]].set_visible(False)
         axes.margins(y=0.1)
-    figure.legend(*axes.get_legend_handles_labels(), loc="outside lower center", ncols=3, frameon=False)
+    figure.legend(*axes.get_legend_handles_labels(), loc="outside lower center", ncols=4, frameon=False)
     figure.savefig(path, dpi=110)
 
 
@@ -117,14 +130,17 @@ def main() -> None:
     add("--ik-avx2", type=Path, help="the folder of the libraries in its AVX2 wheel, to compare with AVX2 forced")
     add("--threads", type=int, default=2)
     add("--rounds", type=int, default=3)
+    add("--short", action="store_true", help="leave out the run at depth, and the tables of steps and start-up")
     add("--chart", type=Path, help="the picture to write")
     args = parser.parse_args()
-    if (args.ik_avx2 or args.chart) and not args.ik:
-        parser.error("--ik-avx2 and --chart need --ik")
+    if args.ik_avx2 and not args.ik:
+        parser.error("--ik-avx2 needs --ik")
+    if args.chart and not args.models:
+        parser.error("--chart needs a model")
 
-    cases = [*map(Case, args.models + args.small), *(Case(model, DEEP) for model in args.models[:1])]
+    cases = [*map(Case, args.models + args.small), *(Case(model, DEEP) for model in args.models[:1] if not args.short)]
     results = compare(cases + [Case(model, avx2=True) for model in args.models if args.ik_avx2], args)
-    if args.models:
+    if args.models and not args.short:
         steps(args.models, args)
         start_up(args.models, args)
     if args.chart:

@@ -11,7 +11,7 @@ from statistics import median
 from typing import Any
 
 from processes import FORERUN, warm
-from servers import serving, stream
+from servers import REPACKING, serving, stream
 
 from forerun import LLM
 
@@ -47,9 +47,10 @@ def main() -> None:
     tokens = llm.tokenize(args.text.read_text(encoding="utf-8")[:200_000])
     prompts = [tokens[at * PROMPT : (at + 1) * PROMPT] for at in range(max(args.clients, 2 * args.rounds))]
     common = "-m", args.model, "-t", args.threads, "-np", args.clients
+    theirs = args.llama_cpp / "llama-server", *common, "-c", 512 * args.clients
     commands = {
         "forerun": [*FORERUN, "serve", *common, "--draft", "off"],
-        "llama-server": [args.llama_cpp / "llama-server", *common, "-c", 512 * args.clients],
+        **{f"llama-server {flag}": [*theirs, flag] for flag in REPACKING},
     }
     rounds = [
         [under_load(command, prompts[: args.clients]) for command in commands.values()] for _ in range(args.rounds)

@@ -13,6 +13,9 @@ from typing import Any
 
 import httpx
 
+# llama.cpp is timed with each. Which is faster depends on the weights' type, the CPU and the rows in a step.
+REPACKING = "--repack", "--no-repack"
+
 
 @dataclass
 class Streamed:

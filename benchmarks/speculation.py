@@ -10,7 +10,7 @@ from pathlib import Path
 from statistics import median
 
 from prompts import Prompts, edits, spec_bench
-from servers import serving
+from servers import REPACKING, serving
 
 from forerun.drafting.auto import AutoDrafts
 from forerun.drafting.options import DraftOptions
@@ -70,9 +70,9 @@ def measure(runtime: Runtime, prompts: Prompts, tokens: int, rounds: int) -> dic
     return totals
 
 
-def llama_server_rate(args: argparse.Namespace, mode: str, prompts: list[list[int]]) -> float:
+def llama_server_rate(args: argparse.Namespace, mode: str, prompts: list[list[int]], flag: str) -> float:
     """Decoded tokens a second over all the prompts."""
-    options = "-m", args.model, "-t", args.threads, "-c", 2048, "-np", 1, "--spec-type", mode
+    options = "-m", args.model, "-t", args.threads, "-c", 2048, "-np", 1, "--spec-type", mode, flag
     tokens = seconds = 0.0
     with serving(args.llama_cpp / "llama-server", *options) as (client, _):
         for prompt in prompts:
@@ -96,8 +96,9 @@ def main() -> None:
     total = measure(runtime, edits(), EDIT_TOKENS, rounds=3)["all"]
     if args.llama_cpp:
         print("\n| llama-server --spec-type | Tokens/s on the edits | forerun against it |\n|---|--:|--:|")
+        prompts = [prompt_ids(runtime, text) for _, text in edits()]
         for mode in SERVER_MODES:
-            rate = llama_server_rate(args, mode, [prompt_ids(runtime, text) for _, text in edits()])
+            rate = max(llama_server_rate(args, mode, prompts, flag) for flag in REPACKING)
             print(f"| {mode} | {rate:.1f} | {1e3 * total['tokens'] / total['auto_ms'] / rate:.2f}x |", flush=True)
     if args.spec_bench:
         measure(runtime, spec_bench(args.spec_bench, args.each, tuning=False), BENCH_TOKENS, rounds=1)
