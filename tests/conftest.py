@@ -1,4 +1,8 @@
-"""Fixtures for what lies outside the repository. A test that needs something absent is skipped, with the reason."""
+"""Fixtures for what lies outside the repository. A test that needs something absent is skipped, with the reason.
+
+A skip depends on a direct look at the outside thing, never on an error of forerun's. With FORERUN_TEST_NO_SKIPS=1, as
+in CI, a skip fails. The exception is the outside test sets, which CI cannot install.
+"""
 
 import functools
 import io
@@ -24,13 +28,33 @@ settings.load_profile("seeded")
 # These tools write through a thread that they do not wait for, so now and then the end of their output is lost.
 LAST_WORDS = {"completion": "total time =", "perplexity": "PPL = ", "lookup-stats": "accept       ="}
 
+SET_TEST_DATA = "set FORERUN_TEST_DATA"
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport():
+    return _refuse_skip((yield))
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_make_collect_report():
+    return _refuse_skip((yield))
+
+
+def _refuse_skip(report):
+    if report.skipped and os.environ.get("FORERUN_TEST_NO_SKIPS") == "1" and not hasattr(report, "wasxfail"):
+        _, _, reason = report.longrepr
+        if not reason.endswith(SET_TEST_DATA):
+            report.outcome, report.longrepr = "failed", f"FORERUN_TEST_NO_SKIPS forbids this skip. {reason}"
+    return report
+
 
 @pytest.fixture(scope="session")
 def shared_data():
     """The folder of outside test sets: vocabularies with their cases, and WikiText-2."""
     folder = Path(os.environ.get("FORERUN_TEST_DATA", Path(__file__).parents[2] / "shared" / "data"))
     if not folder.is_dir():
-        pytest.skip(f"{folder} is absent; set FORERUN_TEST_DATA")
+        pytest.skip(f"{folder} is absent; {SET_TEST_DATA}")
     return folder
 
 
@@ -54,22 +78,38 @@ def llama_cpp():
 
 
 @pytest.fixture(scope="session")
+def llama_cpp_source():
+    """The folder of llama.cpp's source, for its converter and its chat templates."""
+    folder = os.environ.get("LLAMA_CPP_SOURCE")
+    if not folder:
+        pytest.skip("llama.cpp's source is absent; set LLAMA_CPP_SOURCE")
+    return Path(folder)
+
+
+@pytest.fixture(scope="session")
+def opencl_driver():
+    cl = pytest.importorskip("pyopencl")
+    try:
+        cl.get_platforms()
+    except cl.Error as error:
+        pytest.skip(f"there is no OpenCL driver: {error}")
+
+
+@pytest.fixture(scope="session")
 def download():
     """Returns the folder of a real checkpoint."""
-    from huggingface_hub import hf_hub_download
+    from huggingface_hub import hf_hub_download, model_info
     from huggingface_hub.utils import filter_repo_objects
-
-    from forerun.errors import ModelError
-    from forerun.hub.remote import Repository
 
     @functools.cache
     def fetch(name):
         patterns = ["*config.json", "modules.json", "chat_template.json", "tokenizer.json", "model.safetensors"]
         unused = "data_config.json"  # lists training data, and a mirror may lack it
         try:  # not every mirror has the listing that snapshot_download asks for
-            files = filter_repo_objects(Repository(name).files, allow_patterns=patterns, ignore_patterns=unused)
+            listed = [sibling.rfilename for sibling in model_info(name, timeout=30).siblings]
+            files = filter_repo_objects(listed, allow_patterns=patterns, ignore_patterns=unused)
             paths = {file: hf_hub_download(name, file) for file in files}
-        except (ModelError, OSError) as error:
+        except Exception as error:  # huggingface_hub's HTTP client, and so its errors, vary between releases
             pytest.skip(f"the model cannot be downloaded: {error}")
         return Path(paths["config.json"]).parent
 

@@ -1,6 +1,4 @@
 import json
-import os
-from pathlib import Path
 
 import pytest
 
@@ -125,10 +123,8 @@ def test_a_begun_answer_closes_open_reasoning(exchange):
         ("microsoft-Phi-3.5-mini-instruct", "generic"),
     ],
 )
-def test_published_templates(exchange, allows, tokenizer, name, kind):
-    path = Path(os.environ.get("LLAMA_CPP_SOURCE", "")) / "models" / "templates" / f"{name}.jinja"
-    if not path.is_file():
-        pytest.skip("llama.cpp's templates are absent; set LLAMA_CPP_SOURCE")
+def test_published_templates(exchange, allows, tokenizer, llama_cpp_source, name, kind):
+    path = llama_cpp_source / "models" / "templates" / f"{name}.jinja"
     source, tools = path.read_text(), [*TOOLS, ODD, Tool("f", "", SCHEMA)]
     check_messy(exchange, tokenizer, source, tools)
     asked = exchange(source, tools=tools, variables={"enable_thinking": False})

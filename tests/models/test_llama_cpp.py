@@ -1,9 +1,7 @@
 """llama.cpp runs our files, and we run those of its converter."""
 
-import os
 import subprocess
 import sys
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -65,12 +63,8 @@ def folders(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def converted_by_llama_cpp(request):
-    source = os.environ.get("LLAMA_CPP_SOURCE", "")
-    if not (Path(source) / "conversion").is_dir():
-        pytest.skip("llama.cpp's converter is absent; set LLAMA_CPP_SOURCE")
-    folders = request.getfixturevalue("folders")
-    subprocess.run([sys.executable, "-c", THEIR_CONVERTER, source, *folders.values()], check=True)
+def converted_by_llama_cpp(llama_cpp_source, folders):
+    subprocess.run([sys.executable, "-c", THEIR_CONVERTER, llama_cpp_source, *folders.values()], check=True)
     return folders
 
 

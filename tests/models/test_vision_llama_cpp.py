@@ -5,7 +5,6 @@ import os
 import shutil
 import subprocess
 import sys
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -51,12 +50,9 @@ def test_llama_cpp_sees_what_we_do_through_our_file(tmp_path, family, monkeypatc
     np.testing.assert_allclose([entry["logprob"] for entry in theirs], expected, atol=0.05)
 
 
-def test_the_projectors_of_its_converter_give_what_ours_do(tmp_path_factory, sampled):
-    source = os.environ.get("LLAMA_CPP_SOURCE", "")
-    if not (Path(source) / "conversion").is_dir():
-        pytest.skip("llama.cpp's converter is absent; set LLAMA_CPP_SOURCE")
+def test_the_projectors_of_its_converter_give_what_ours_do(llama_cpp_source, tmp_path_factory, sampled):
     folders = [converted(tmp_path_factory.mktemp(name), name) for name in ("smolvlm", "qwen2vl", "qwen3vl", "qwen35")]
-    subprocess.run([sys.executable, "-c", THEIR_CONVERTER, source, *folders], check=True)
+    subprocess.run([sys.executable, "-c", THEIR_CONVERTER, llama_cpp_source, *folders], check=True)
     for folder in folders:
         for name in "mmproj.gguf", "theirs.gguf":
             LLM(folder / "model.gguf", mmproj=folder / name).chat(asking(IMAGE, "a time"), max_tokens=1)

@@ -5,16 +5,12 @@ import functools
 import pytest
 
 from forerun.backends.choice import list_devices
-from forerun.errors import DeviceError
 
 
 @pytest.fixture(scope="session")
-def tuned():
+def tuned(opencl_driver):
     """The first device, with the kernels of a GPU or of a CPU, whichever it is."""
-    try:
-        handle = list_devices()[0].handle
-    except DeviceError as error:
-        pytest.skip(str(error))
+    handle = list_devices()[0].handle
     from forerun.backends.opencl import device as module
 
     @functools.cache
