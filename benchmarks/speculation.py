@@ -20,6 +20,7 @@ from forerun.engine.engine import Engine
 from forerun.engine.generation import GenerationOptions
 from forerun.engine.request import Completion
 from forerun.graph.backend import BackendOptions
+from forerun.graph.prompt import Prompt
 from forerun.runtime import Runtime
 from forerun.sampling import SamplingOptions
 
@@ -35,7 +36,7 @@ def new_drafter(runtime: Runtime) -> AutoDrafts:
     return AutoDrafts(Tiers(len(runtime.tokenizer), b""))
 
 
-def prompt_ids(runtime: Runtime, text: str) -> list[int]:
+def prompt_ids(runtime: Runtime, text: str) -> Prompt:
     return runtime.encode([{"role": "user", "content": text}])
 
 
@@ -96,7 +97,7 @@ def main() -> None:
     total = measure(runtime, edits(), EDIT_TOKENS, rounds=3)["all"]
     if args.llama_cpp:
         print("\n| llama-server --spec-type | Tokens/s on the edits | forerun against it |\n|---|--:|--:|")
-        prompts = [prompt_ids(runtime, text) for _, text in edits()]
+        prompts = [prompt_ids(runtime, text).ids for _, text in edits()]
         for mode in SERVER_MODES:
             rate = max(llama_server_rate(args, mode, prompts, flag) for flag in REPACKING)
             print(f"| {mode} | {rate:.1f} | {1e3 * total['tokens'] / total['auto_ms'] / rate:.2f}x |", flush=True)

@@ -16,6 +16,7 @@ from forerun.drafting.tiers import Tiers
 from forerun.evaluation.logits_file import saving
 from forerun.formats.gguf_header import Header, TensorEntry, read_header
 from forerun.graph.chunks import Chunk
+from forerun.graph.prompt import Prompt
 from forerun.quantize.importance import Importance
 from forerun.quantize.importance_files import write_importance
 from fuzz import framing, targets
@@ -112,7 +113,7 @@ def _states(path: Path) -> Seeds:
             batch.add(sequence, targets.TOKENS * 2)
             context.decode(batch)
             context.commit(sequence, len(batch))
-            for tokens in sequence.tokens, [1, *Chunk(-7, 4, columns=2).cells(), *sequence.tokens[5:]]:
+            for tokens in sequence.tokens, Prompt([1, Chunk(-7, 4, columns=2), *sequence.tokens[5:]]):
                 sequence.tokens = tokens
                 context.save(sequence, path)
                 yield "state", bytes([choice]) + framing.state_outline(path.read_bytes())

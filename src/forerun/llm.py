@@ -17,6 +17,7 @@ from forerun.engine.context import Context, file_path
 from forerun.engine.generation import GenerationOptions, whole
 from forerun.engine.request import Completion, Piece, Request
 from forerun.errors import InputError
+from forerun.graph import prompt as prompts
 from forerun.graph.backend import BackendOptions
 from forerun.graph.ops import Floats
 from forerun.media.options import MediaOptions
@@ -268,7 +269,7 @@ class LLM:
         for piece in pieces:
             yield piece.text
 
-    def _request(self, prompt: list[int], options: Options) -> Request:
+    def _request(self, prompt: prompts.Prompt, options: Options) -> Request:
         if unknown := options.keys() - Options.__annotations__.keys():
             raise InputError(f"unknown option {min(unknown)!r}; known: {', '.join(Options.__annotations__)}")
         given: dict[str, Any] = {name: value for name, value in options.items() if value is not None}

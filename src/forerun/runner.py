@@ -9,6 +9,7 @@ from forerun.errors import InputError
 from forerun.graph.backend import Backend
 from forerun.graph.batch import Batch, Limits
 from forerun.graph.ops import Floats
+from forerun.graph.prompt import Prompt
 
 
 class Runner:
@@ -19,26 +20,26 @@ class Runner:
 
     def decode(self, batch: Batch, *, hidden: bool = False) -> dict[Sequence, Floats]:
         """Returns each sequence's logits or hidden states. The tokens become pending, in place of any that were."""
-        pending: dict[Sequence, list[int]] = {}
+        pending: dict[Sequence, Prompt] = {}
         outputs: dict[Sequence, list[int]] = {}
         count = 0
         for span in batch:
             sequence = span.sequence
             if not isinstance(sequence, Sequence) or sequence not in self.cache:
                 raise InputError("the batch holds a sequence that was released, or that belongs to another model")
-            if span.start != len(sequence) + len(pending.setdefault(sequence, [])):
+            if span.start != len(sequence) + len(pending.setdefault(sequence, Prompt())):
                 raise InputError(
                     f"the batch continues a sequence at token {span.start}, but the sequence now has {len(sequence)}: "
                     "clear the batch after a commit"
                 )
-            pending[sequence] += span.tokens
+            pending[sequence] += span.entries
             outputs.setdefault(sequence, []).extend(range(count, count := count + len(span.outputs)))
         if not pending:
             raise InputError("the batch is empty")
 
         self.cache.reserve({sequence: len(sequence) + len(tokens) for sequence, tokens in pending.items()})
         for sequence in pending:
-            sequence.pending = []  # their cells are about to be overwritten, and the run may be interrupted
+            sequence.pending = Prompt()  # their cells are about to be overwritten, and the run may be interrupted
         behind = [catching_up for sequence in pending if (catching_up := self._catching_up(sequence))]
         try:
             for catching_up in behind:
@@ -56,7 +57,7 @@ class Runner:
         """The committed tokens that a recurrent state has yet to see. Their cells are written again, unchanged."""
         if not sequence.state or sequence.state.end == len(sequence):
             return None
-        earlier, unseen = Sequence(sequence.scope), sequence.tokens[sequence.state.end :]
+        earlier, unseen = Sequence(sequence.scope), sequence.tokens.ids[sequence.state.end :]
         if min(unseen) < 0:
             raise InputError("a recurrent model cannot step back this far in a sequence that holds embedding rows")
         earlier.tokens, earlier.pages, earlier.state = sequence.tokens[: -len(unseen)], sequence.pages, sequence.state

@@ -28,7 +28,7 @@ from forerun.errors import ContextOverflowError, InputError, ModelError
 from forerun.formats.gguf import GGUFFile
 from forerun.graph.backend import PAGE_TOKENS, BackendOptions
 from forerun.graph.batch import Limits
-from forerun.graph.chunks import has_chunks, text_of
+from forerun.graph.prompt import Prompt
 from forerun.graph.state import LOGGED_ROWS
 from forerun.media.attachments import Attachment, with_markers
 from forerun.media.options import MediaOptions
@@ -114,27 +114,27 @@ class Runtime:
             raise InputError("the low-level interface, logits and prompt caches are only for decoder models")
         return Context(self.engine, lambda: self.identity)
 
-    def encode(self, prompt: str | Sequence[int] | Sequence[Mapping[str, Any]]) -> list[int]:
+    def encode(self, prompt: str | Sequence[int] | Sequence[Mapping[str, Any]]) -> Prompt:
         """The ids of a text, of a conversation, or of ids."""
         if isinstance(prompt, list | tuple) and prompt and isinstance(prompt[0], Mapping):
             return self.template.encode(prompt)
         if not isinstance(prompt, str):
-            return self.limits.token_ids(prompt)  # type: ignore[arg-type]
+            return self.limits.prompt(prompt)  # type: ignore[arg-type]
         if tokens := self.tokenizer.encode(prompt, add_special=True):
-            return tokens
+            return Prompt(tokens)
         raise InputError("the prompt is empty, and this model has no token to begin a text with")
 
-    def encode_with_images(self, text: str, images: Sequence[Attachment]) -> list[int]:
+    def encode_with_images(self, text: str, images: Sequence[Attachment]) -> Prompt:
         """The images go where the text has the media marker, or else before it."""
         tokenizer = self.tokenizer
         tokens = splice(tokenizer, tokenizer.split_control(with_markers(text, len(images))), images, self.vision)
-        return [tokenizer.bos, *tokens] if tokenizer.add_bos and tokenizer.bos is not None else tokens
+        return Prompt([tokenizer.bos]) + tokens if tokenizer.add_bos and tokenizer.bos is not None else tokens
 
-    def request(self, prompt: list[int], sampling: SamplingOptions, options: GenerationOptions) -> Request:
+    def request(self, prompt: Prompt, sampling: SamplingOptions, options: GenerationOptions) -> Request:
         lanes = self.lanes(prompt, sampling, options)
         budget = min(self.room(lanes), options.max_tokens) if options.max_tokens >= 0 else self.room(lanes)
-        sampler = Sampler(sampling, self.tokenizer, text_of(lanes[0].tokens), self.n_ctx, options.choice)
-        if options.scoring and options.scoring.prompt and has_chunks(lanes[0].tokens):
+        sampler = Sampler(sampling, self.tokenizer, lanes[0].tokens.text(), self.n_ctx, options.choice)
+        if options.scoring and options.scoring.prompt and lanes[0].tokens.chunks:
             raise InputError("a prompt cannot be scored with images, or by an encoder-decoder model")
         if not options.cache_prompt or (options.scoring and options.scoring.prompt):
             lanes[0].reusable = 0
@@ -142,13 +142,13 @@ class Runtime:
             lanes, budget, sampler, self.tokenizer, stop=options.stops, special=options.special, scoring=options.scoring
         )
 
-    def lanes(self, prompt: list[int], sampling: SamplingOptions, options: GenerationOptions) -> list[Lane]:
+    def lanes(self, prompt: Prompt, sampling: SamplingOptions, options: GenerationOptions) -> list[Lane]:
         """The prompt's lane, and the negative prompt's if there is guidance."""
         if self.program.encodes:
             raise InputError("this model writes no text: it gives embeddings, or ranks documents")
         prompts, negative = [prompt], options.cfg_negative_prompt
         if sampling.cfg_scale != 1:
-            start = [self.tokenizer.bos] if self.tokenizer.bos is not None else prompt[-1:]
+            start = Prompt([self.tokenizer.bos]) if self.tokenizer.bos is not None else prompt[-1:]
             empty = negative is None or (isinstance(negative, Sized) and not len(negative))
             prompts.append(start if empty else self.encode(negative))  # type: ignore[arg-type]
         elif negative is not None:
@@ -156,7 +156,7 @@ class Runtime:
         if self._source:
             prompts = list(map(self._source.opening, prompts))
         windows = [options.window(self.program, self.n_ctx, len(one), self.tokenizer.add_bos) for one in prompts]
-        if any(map(has_chunks, prompts)):
+        if any(one.chunks for one in prompts):
             windows = [without_edits(window) for window in windows]
         if any(one[-1] < 0 for one in prompts):
             raise InputError("the prompt must not end with an image")

@@ -7,10 +7,11 @@ from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, 
 
 from forerun import CacheFullError
 from forerun.cache.pages import Cache
+from forerun.graph.prompt import Prompt
 
 PAGES = 7
 runs = st.lists(st.tuples(st.integers(0, 1), st.sampled_from([1, 3, 31, 32, 64])), max_size=4).map(
-    lambda pairs: [token for token, count in pairs for _ in range(count)]
+    lambda pairs: Prompt(token for token, count in pairs for _ in range(count))
 )
 
 
@@ -64,7 +65,7 @@ class Pool(RuleBasedStateMachine):
         self.cache.publish(sequence, finished=True)
         self.cache.release(sequence)
         self.sequences.remove(sequence)
-        again = self.cache.start([*tokens, 9])
+        again = self.cache.start(tokens + Prompt([9]))
         assert again.tokens == tokens
         self.cache.release(again)
 
@@ -93,15 +94,15 @@ def test_the_least_recently_used_prefix_goes_first():
         cache.release(sequence)
         return reused
 
-    assert [use([token] * 128) for token in (1, 2, 1, 3, 1, 2)] == [0, 0, 128, 0, 128, 0]
+    assert [use(Prompt([token] * 128)) for token in (1, 2, 1, 3, 1, 2)] == [0, 0, 128, 0, 128, 0]
     with pytest.raises(CacheFullError):
-        use([4] * 257)
+        use(Prompt([4] * 257))
 
 
 def test_with_spare_pages_old_prefixes_stop_at_what_sequences_have_needed():
     cache, touched = Cache(1000, lambda *_: None, spare=3), set()
     for number in range(50):
-        sequence = cache.start(tokens := [7] * 128 + [100 + number] * 128)
+        sequence = cache.start(tokens := Prompt([7] * 128 + [100 + number] * 128))
         assert len(sequence) == (128 if number else 0)
         cache.reserve({sequence: 256})
         sequence.pending = tokens[len(sequence) :]

@@ -10,7 +10,8 @@ from forerun.cache.prefixes import PrefixIndex
 from forerun.cache.scope import EVERYONE
 from forerun.cache.sequence import Sequence
 from forerun.graph.batch import Batch, Limits
-from forerun.graph.chunks import Chunk, common_prefix, content_id
+from forerun.graph.chunks import Chunk, content_id
+from forerun.graph.prompt import Prompt
 
 # An item is a token, or an image as (rows, columns, whether it has a grid). Few values make common prefixes likely.
 ITEMS = st.lists(st.integers(0, 1) | st.tuples(st.integers(1, 3), st.integers(1, 3), st.booleans()), max_size=8)
@@ -19,10 +20,10 @@ ITEMS = st.lists(st.integers(0, 1) | st.tuples(st.integers(1, 3), st.integers(1,
 def entries(items):
     def of(item):
         if isinstance(item, int):
-            return [item]
-        return Chunk(content_id(repr(item).encode()), item[0] * item[1], columns=item[1] * item[2]).cells()
+            return item
+        return Chunk(content_id(repr(item).encode()), item[0] * item[1], columns=item[1] * item[2])
 
-    return [entry for item in items for entry in of(item)]
+    return Prompt(map(of, items))
 
 
 def places(items):
@@ -42,7 +43,7 @@ def test_appends_and_cuts(steps):
     for step in steps:
         ends = [len(entries(items[:count])) for count in range(len(items) + 1)]
         if isinstance(step, list):
-            sequence.extend(entries(step))
+            sequence.tokens += entries(step)
             items += step
         elif step in ends:
             sequence.cut(step)
@@ -52,7 +53,7 @@ def test_appends_and_cuts(steps):
                 sequence.cut(step)
         assert sequence.tokens == entries(items)
         assert (sequence.next_position,) * 3 == places(items)[-1]
-        assert len(sequence.chunks) == sum(not isinstance(item, int) for item in items)
+        assert len(sequence.tokens.chunks) == sum(not isinstance(item, int) for item in items)
 
 
 @given(ITEMS, ITEMS, ITEMS, st.integers(0, 9))
@@ -61,7 +62,7 @@ def test_a_common_prefix_has_only_whole_chunks(shared, first, second, lost):
     shortened = entries(second)[: max(len(entries(second)) - lost, 0)]  # as the last of a list's pages may be
     counts = [count for count in range(len(first) + 1) if first[:count] == second[:count]]
     expected = max(length for count in counts if (length := len(entries(first[:count]))) <= len(shortened))
-    assert common_prefix(entries(first), shortened) == common_prefix(shortened, entries(first)) == expected
+    assert entries(first).common_prefix(shortened) == shortened.common_prefix(entries(first)) == expected
     index = PrefixIndex()  # whose pages hold 64 cells
     for page, start in enumerate(range(0, len(shortened), 64)):
         index.add(page - 1 if page else EVERYONE, tuple(shortened[start : start + 64]), page)
@@ -77,19 +78,37 @@ def test_a_batch_places_each_cell_however_it_is_cut(items, rows, commits):
             if isinstance(item, int):
                 batch.add(sequence, cells)
             else:
-                batch.add_cells(sequence, cells[start : start + rows], np.zeros((len(cells), 1), np.float32))
+                batch.add_cells(
+                    sequence,
+                    cells.chunks[0],
+                    range(len(cells))[start : start + rows],
+                    np.zeros((len(cells), 1), np.float32),
+                )
             span = list(batch)[-1]
             plain = [(index - span.lag,) * 3 for index in range(span.start, span.end)]
             found += plain if span.places is None else map(tuple, span.places.tolist())
             if commits:
-                sequence.extend(list(span.tokens))
+                sequence.tokens += span.entries
                 batch.clear()
     assert found == places(items)
 
 
+@given(ITEMS, st.integers(0, 40))
+def test_slices_join_to_the_prompt_that_they_came_from(items, cut):
+    whole = entries(items)
+    joined = whole[:cut] + whole[cut:]
+    assert (joined.ids, joined.chunks) == (whole.ids, whole.chunks)
+    assert whole[:cut].text() + whole[cut:].text() == [item for item in items if isinstance(item, int)]
+
+
+def test_the_ids_of_a_chunk_do_not_pass_for_it():
+    with pytest.raises(ValueError, match="join prompts"):
+        Prompt([1, *entries([(2, 2, True)])])
+
+
 def test_a_list_that_is_cut_within_a_chunk_is_refused():
     whole = entries([0, (2, 2, True), 1])
-    assert Limits(2, 1, 99).entries(whole) == whole
+    assert Limits(2, 1, 99).prompt(whole) == whole
     for cut in whole[:3], whole[2:], whole[:2] + whole[3:]:
         with pytest.raises(InputError, match="within an image"):
-            Limits(2, 1, 99).entries(cut)
+            Limits(2, 1, 99).prompt(cut)

@@ -13,9 +13,10 @@ from forerun.backends.resources import free_memory, usable_cores
 from forerun.errors import InputError
 from forerun.graph import ops
 from forerun.graph.backend import BackendOptions, pages_for
-from forerun.graph.batch import EMBEDDED, Batch, Span
+from forerun.graph.batch import Batch, Span
 from forerun.graph.ops import Floats
 from forerun.graph.program import Program
+from forerun.graph.prompt import EMBEDDED
 
 MOST_PAGES, _MOST_SLOTS = 1 << 18, 128
 _STATE_PART = 4  # recurrent states take a quarter of the cache, but two slots at least

@@ -14,7 +14,7 @@ from forerun.cache.sequence import Sequence
 from forerun.cache.states import States
 from forerun.errors import CacheFullError, InputError
 from forerun.graph.backend import PAGE_TOKENS, pages_for
-from forerun.graph.batch import EMBEDDED
+from forerun.graph.prompt import EMBEDDED, Prompt
 from forerun.graph.state import State
 
 
@@ -43,24 +43,25 @@ class Cache:
         """How many pages sequences hold."""
         return len(self._users)
 
-    def start(self, prefix: list[int] | None = None, scope: Scope = EVERYONE) -> Sequence:
+    def start(self, prefix: Prompt | None = None, scope: Scope = EVERYONE) -> Sequence:
         """A new sequence, with as much of `prefix` committed as every layer can go on from."""
-        pages, length = self._index.match(prefix or [], scope)
-        length, state = self.states.resumable((prefix or [])[:length], scope)
-        return self._share(scope, (prefix or [])[:length], pages, length // PAGE_TOKENS, state)
+        prefix = prefix or Prompt()
+        pages, length = self._index.match(prefix, scope)
+        length, state = self.states.resumable(prefix[:length], scope)
+        return self._share(scope, prefix[:length], pages, length // PAGE_TOKENS, state)
 
-    def known(self, prefix: list[int], scope: Scope) -> int:
+    def known(self, prefix: Prompt, scope: Scope) -> int:
         """How much of `prefix` has its cells in the index."""
         return self._index.match(prefix, scope)[1]
 
-    def forget(self, prefix: list[int], scope: Scope) -> None:
+    def forget(self, prefix: Prompt, scope: Scope) -> None:
         """Takes out of the index as much of `prefix` as no other text there goes on from."""
         for page in takewhile(self._index.is_leaf, reversed(self._index.match(prefix, scope)[0])):
             self._forget(page)
 
     def fork(self, sequence: Sequence) -> Sequence:
         """A new sequence with the same committed tokens. No bytes are copied until one of the two grows."""
-        return self._share(sequence.scope, sequence.tokens, sequence.pages, sequence.published, sequence.state)
+        return self._share(sequence.scope, sequence.tokens[:], sequence.pages, sequence.published, sequence.state)
 
     def reserve(self, ends: Mapping[Sequence, int]) -> None:
         """Lets each sequence write from its committed length up to its end, or raises and changes none of them."""
@@ -89,7 +90,7 @@ class Cache:
             sequence.published = min(sequence.published, at)
         sequence.edited = True
 
-    def allocate(self, tokens: list[int], scope: Scope = EVERYONE) -> Sequence:
+    def allocate(self, tokens: Prompt, scope: Scope = EVERYONE) -> Sequence:
         """A new sequence with these tokens committed, whose pages the caller must fill."""
         sequence = self.start(scope=scope)
         try:
@@ -97,21 +98,21 @@ class Cache:
         except CacheFullError:
             self.release(sequence)
             raise
-        sequence.tokens = tokens
+        sequence.tokens = tokens[:]
         return sequence
 
     def commit(self, sequence: Sequence, count: int) -> None:
         """Keeps the first `count` pending tokens and forgets the others."""
         if not 0 <= count <= len(sequence.pending):
             raise InputError(f"cannot commit {count} tokens: {len(sequence.pending)} are decoded and not committed")
-        sequence.extend(sequence.pending[:count])
-        sequence.pending = []
+        sequence.tokens += sequence.pending[:count]
+        sequence.pending = Prompt()
 
     def truncate(self, sequence: Sequence, length: int) -> None:
         sequence.cut(length)
         self._drop(sequence.pages[pages_for(length) :])
         del sequence.pages[pages_for(length) :]
-        sequence.pending = []
+        sequence.pending = Prompt()
         sequence.published = min(sequence.published, length // PAGE_TOKENS)
 
     def publish(self, sequence: Sequence, *, finished: bool = False) -> None:
@@ -120,9 +121,7 @@ class Cache:
             self.states.checkpoint(sequence)
         while sequence.published < (pages_for(len(sequence)) if finished else len(sequence) // PAGE_TOKENS):
             at = sequence.published
-            tokens = tuple(
-                map(int, sequence.tokens[at * PAGE_TOKENS : (at + 1) * PAGE_TOKENS])
-            )  # keeps no picture alive
+            tokens = tuple(sequence.tokens.ids[at * PAGE_TOKENS : (at + 1) * PAGE_TOKENS])
             if sequence.edited or EMBEDDED in tokens:
                 break
             parent, own = sequence.pages[at - 1] if at else sequence.scope, sequence.pages[at]
@@ -153,9 +152,7 @@ class Cache:
         self.states.audit(self._sequences)
         return len(held)
 
-    def _share(
-        self, scope: Scope, tokens: list[int], pages: list[int], published: int, state: State | None
-    ) -> Sequence:
+    def _share(self, scope: Scope, tokens: Prompt, pages: list[int], published: int, state: State | None) -> Sequence:
         sequence = Sequence(scope)
         sequence.tokens, sequence.pages, sequence.published = tokens, pages[: pages_for(len(tokens))], published
         self._users.update(sequence.pages)

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from forerun.cache.scope import Scope
 from forerun.graph.backend import PAGE_TOKENS
-from forerun.graph.chunks import boundary
+from forerun.graph.prompt import Prompt
 from forerun.text.tokens import common_length
 
 Parent = int | Scope  # a page, or the root of a scope
@@ -37,16 +37,16 @@ class PrefixIndex:
         """The pages that can be removed, least recently used first."""
         return (page for page in self._nodes if page not in self._children)
 
-    def match(self, tokens: Sequence[int], scope: Scope) -> tuple[list[int], int]:
-        """The pages that hold the longest known prefix of `tokens`, and its length, which ends within no chunk."""
-        pages, length = list[int](), 0
+    def match(self, prompt: Prompt, scope: Scope) -> tuple[list[int], int]:
+        """The pages that hold the longest known prefix of `prompt`, and its length, which ends within no chunk."""
+        tokens, pages, length = prompt.ids, list[int](), 0
         while length == PAGE_TOKENS * len(pages):
             shared, page = self.closest(pages[-1] if pages else scope, tuple(tokens[length : length + PAGE_TOKENS]))
             if not shared:
                 break
             pages.append(page)
             length += shared
-        return pages, boundary(tokens, length)
+        return pages, prompt.boundary(length)
 
     def closest(self, parent: Parent, tokens: tuple[int, ...]) -> tuple[int, int]:
         """The most of `tokens` that a child of `parent` starts with, and that child."""

@@ -14,8 +14,7 @@ from numpy.typing import NDArray
 from forerun.cache.scope import Scope
 from forerun.cache.sequence import Sequence
 from forerun.errors import CacheFullError
-from forerun.graph.batch import EMBEDDED
-from forerun.graph.chunks import boundary
+from forerun.graph.prompt import EMBEDDED, Prompt
 from forerun.graph.state import State
 
 
@@ -31,19 +30,19 @@ class States:
     def __bool__(self) -> bool:
         return bool(self._slot_count)
 
-    def resumable(self, tokens: list[int], scope: Scope) -> tuple[int, State | None]:
+    def resumable(self, tokens: Prompt, scope: Scope) -> tuple[int, State | None]:
         """The most of `tokens` that a checkpoint can go on from, and that checkpoint."""
         if not self:
             return len(tokens), None
         return max(self.along(tokens, scope), key=lambda found: (found[0], -found[1].firm), default=(0, None))
 
-    def along(self, tokens: list[int], scope: Scope) -> list[tuple[int, State]]:
+    def along(self, tokens: Prompt, scope: Scope) -> list[tuple[int, State]]:
         """Each checkpoint that can go on from a prefix of `tokens`, with the longest such prefix."""
-        wanted, found = np.array(tokens, np.int64), list[tuple[int, State]]()
+        wanted, found = np.array(tokens.ids, np.int64), list[tuple[int, State]]()
         for state, (within, seen) in self._checkpoints.items():
             length = min(len(seen), len(wanted)) if within == scope else 0
             different = np.flatnonzero(seen[:length] != wanted[:length])
-            length = boundary(tokens, int(different[0]) if different.size else length)
+            length = tokens.boundary(int(different[0]) if different.size else length)
             if length and state.reaches(length):
                 found.append((length, state))
         return found
@@ -78,7 +77,7 @@ class States:
     def checkpoint(self, sequence: Sequence, *, briefly: bool = False) -> None:
         """Keeps the sequence's present state for others. One kept `briefly` lasts until the sequence's next such."""
         state = sequence.state
-        if not state or not state.reaches(len(sequence)) or EMBEDDED in sequence.tokens:
+        if not state or not state.reaches(len(sequence)) or EMBEDDED in sequence.tokens.ids:
             return
         if briefly and sequence.fallback and sequence.fallback is not state:
             self._forget(sequence.fallback)
@@ -87,7 +86,7 @@ class States:
             self._checkpoints[known] = self._checkpoints.pop(known)
         elif sequence.tokens:
             self._holders[state] += state not in self._checkpoints
-            self._checkpoints[state] = sequence.scope, np.array(sequence.tokens, np.int64)
+            self._checkpoints[state] = sequence.scope, np.array(sequence.tokens.ids, np.int64)
             sequence.fallback = state if briefly else sequence.fallback
 
     def audit(self, sequences: set[Sequence]) -> None:

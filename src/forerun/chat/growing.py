@@ -6,13 +6,14 @@ from typing import NamedTuple
 
 from forerun.chat.template import ChatTemplate
 from forerun.errors import ForerunError
+from forerun.graph.prompt import Prompt
 from forerun.media.attachments import Attachment, with_markers
 from forerun.text.tokens import common_length
 
 
 class Turn(NamedTuple):
-    added: list[int]  # what the template adds for the message, after the last reply's end token
-    whole: list[int] | None  # the whole conversation, if the template has changed its earlier part
+    added: Prompt  # what the template adds for the message, after the last reply's end token
+    whole: Prompt | None  # the whole conversation, if the template has changed its earlier part
 
 
 class Conversation:
@@ -28,11 +29,11 @@ class Conversation:
     def awaits_reply(self) -> bool:
         return bool(self._text)
 
-    def opening(self) -> list[int]:
+    def opening(self) -> Prompt:
         """The system message alone, where the template can write that."""
         with suppress(ForerunError):
-            return self._encode(self._messages, False) if self._messages else []
-        return []
+            return self._encode(self._messages, False) if self._messages else Prompt()
+        return Prompt()
 
     def say(self, message: str, images: Sequence[Attachment] = ()) -> Turn:
         content = with_markers(message, len(images), len(self._images))
@@ -42,7 +43,7 @@ class Conversation:
         earlier = self._encode(self._messages, False) if self._text else self.opening()
         ends = self._template.tokenizer.end_of_generation
         while len(earlier) > 1 and ends.issuperset(earlier[-2:]):  # Phi-3 closes a finished chat with one more
-            earlier.pop()
+            del earlier[-1:]
         turns, places = sum(token in ends for token in earlier), [at for at, token in enumerate(whole) if token in ends]
         by_turns = self._text and 0 < turns <= len(places)
         known = places[turns - 1] + 1 if by_turns else common_length(earlier, whole)
@@ -55,5 +56,5 @@ class Conversation:
         self._messages[-1]["content"] += reply
         self._text += reply
 
-    def _encode(self, messages: Sequence[dict[str, str]], add_generation_prompt: bool) -> list[int]:
+    def _encode(self, messages: Sequence[dict[str, str]], add_generation_prompt: bool) -> Prompt:
         return self._template.encode_continued(messages, self._variables, (), add_generation_prompt, self._images)

@@ -4,6 +4,8 @@ from collections.abc import Iterable, Iterator, Sequence
 from itertools import groupby
 
 from forerun.errors import InputError
+from forerun.graph.chunks import Chunk
+from forerun.graph.prompt import Prompt
 from forerun.media.attachments import Attachment, MediaEncoder, split
 from forerun.text.tokenizer import Tokenizer
 
@@ -15,24 +17,23 @@ def splice(
     parts: Iterable[str | int],
     images: Sequence[Attachment] = (),
     encoder: MediaEncoder | None = None,
-) -> list[int]:
+) -> Prompt:
     """A text may hold the images' markers, but spells no control token. Neighbouring texts are tokenized as one."""
     if images and not encoder:
         raise InputError(f"{images[0].field}: {NO_ENCODER}")
-    if images and encoder:
-        parts = _expanded(tokenizer, parts, encoder.expand(images))
-    tokens: list[int] = []
-    for _, run in groupby(parts, key=lambda part: isinstance(part, str)):
+    items = _expanded(tokenizer, parts, encoder.expand(images)) if images and encoder else parts
+    prompt = Prompt()
+    for _, run in groupby(items, key=lambda part: isinstance(part, str)):
         alike = list(run)
         if texts := [part for part in alike if isinstance(part, str)]:
-            tokens += tokenizer.encode("".join(texts), parse_special=False)
-        tokens += (part for part in alike if isinstance(part, int))
-    return tokens
+            prompt += tokenizer.encode("".join(texts), parse_special=False)
+        prompt += (part for part in alike if not isinstance(part, str))
+    return prompt
 
 
 def _expanded(
-    tokenizer: Tokenizer, parts: Iterable[str | int], layouts: list[list[str | Sequence[int]]]
-) -> Iterator[str | int]:
+    tokenizer: Tokenizer, parts: Iterable[str | int], layouts: list[list[str | Chunk]]
+) -> Iterator[str | int | Chunk]:
     for part in parts:
         if isinstance(part, int):
             yield part
@@ -42,4 +43,4 @@ def _expanded(
                 yield piece
                 continue
             for item in layouts[piece] if piece < len(layouts) else ():
-                yield from tokenizer.split_control(item) if isinstance(item, str) else item
+                yield from tokenizer.split_control(item) if isinstance(item, str) else [item]

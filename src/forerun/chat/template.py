@@ -12,6 +12,7 @@ from forerun.chat.messages import normalize
 from forerun.chat.splicing import splice
 from forerun.errors import ForerunError
 from forerun.formats.gguf import GGUFFile
+from forerun.graph.prompt import Prompt
 from forerun.media.attachments import MARKER, Attachment, MediaEncoder, detach, marker, split
 from forerun.text.tokenizer import Tokenizer
 
@@ -53,7 +54,7 @@ class ChatTemplate:
 
     def encode(
         self, messages: Sequence[Mapping[str, Any]], *, add_generation_prompt: bool = True, **variables: Any
-    ) -> list[int]:
+    ) -> Prompt:
         """The prompt's ids. A control token's spelling in a message or a variable is ordinary text."""
         marked, images = detach(messages)
         return self.encode_continued(marked, variables, (), add_generation_prompt, images)
@@ -65,7 +66,7 @@ class ChatTemplate:
         ending: Sequence[tuple[str, str]],
         add_generation_prompt: bool = True,
         images: Sequence[Attachment] = (),
-    ) -> list[int]:
+    ) -> Prompt:
         """Likewise, once the images are detached.
 
         The ending is of pairs: markup that may spell control tokens, and then text that may not.
@@ -77,9 +78,9 @@ class ChatTemplate:
             parts += [*tokenizer.split_control(markup), text]
         tokens = splice(tokenizer, parts, images, self.encoder)
         if tokenizer.add_bos and tokenizer.bos is not None:
-            tokens.insert(0, tokenizer.bos)
+            tokens = Prompt([tokenizer.bos]) + tokens
         while tokens[:2] == [tokenizer.bos] * 2:
-            del tokens[0]
+            del tokens[:1]
         return tokens
 
     @cached_property

@@ -18,7 +18,7 @@ from forerun.engine.lane import Lane
 from forerun.engine.request import Request, Timings
 from forerun.engine.windows import without_edits
 from forerun.errors import ContextOverflowError, InputError, naming
-from forerun.graph.chunks import boundary, has_chunks, text_of
+from forerun.graph.prompt import Prompt
 from forerun.media.attachments import Attachment
 from forerun.runtime import Runtime
 from forerun.sampling import Sampler, SamplingOptions
@@ -78,17 +78,17 @@ class Dialogue:
         self._queued: list[int] = []  # goes before the next input
         self._interrupted = False
 
-    def begin(self, prompt: list[int]) -> None:
+    def begin(self, prompt: Prompt) -> None:
         n_ctx = self._runtime.n_ctx
         if len(prompt) > n_ctx - _RESERVED:
             limit = f"a context of {n_ctx} takes at most {n_ctx - _RESERVED}"
             raise ContextOverflowError(f"the prompt has {len(prompt)} tokens, but {limit}: raise -c")
-        self._history = text_of(prompt)
+        self._history = prompt.text()
         self.lanes = self._runtime.lanes(prompt, self._sampling, self._options) if prompt else []
 
-    def echo(self, tokens: list[int]) -> None:
+    def echo(self, tokens: Prompt) -> None:
         decoder = TextStream(self._tokenizer, self._options.special)
-        self._terminal.write("".join(map(decoder.push, text_of(tokens))) + decoder.flush(), "prompt")
+        self._terminal.write("".join(map(decoder.push, tokens.text())) + decoder.flush(), "prompt")
 
     def run(self, keyboard: Keyboard | None, *, user_first: bool) -> None:
         """Only an interactive run has a keyboard."""
@@ -166,32 +166,32 @@ class Dialogue:
             typed = tokenizer.encode(said, parse_special=False)
             tokens += tokenizer.encode(manner.prefix) + typed + tokenizer.encode(manner.suffix)
             self._budget -= len(typed)
-        self._add(tokens)
+        self._add(Prompt(tokens))
         return True
 
     def _add_message(self, chat: Conversation, said: str, before: list[int]) -> None:
         turn, self.images = chat.say(said, self.images), []
-        self._budget -= len(text_of(turn.added))
+        self._budget -= len(turn.added.text())
         closer = self._tokenizer.eos if self._tokenizer.eot is None else self._tokenizer.eot
         if not self.lanes:
             self._add(turn.whole or turn.added)
         elif turn.whole and not self.lanes[0].moved:
             # The engine reuses what is still the same, so work starts at the first token that has changed.
-            self.lanes[0].tokens[:] = turn.whole[: len(turn.whole) - len(turn.added)]
+            self.lanes[0].tokens = turn.whole[: len(turn.whole) - len(turn.added)]
             self._add(turn.added)
         else:
             self._add(before + ([closer] if self._interrupted and closer is not None else []) + turn.added)
 
-    def _add(self, tokens: list[int]) -> None:
+    def _add(self, tokens: Prompt) -> None:
         if len(tokens) > (most := self._runtime.n_ctx - _RESERVED):
             log.warning("the input is too long for the context: its last %d tokens are left out", len(tokens) - most)
-            tokens = tokens[: boundary(tokens, most)]
+            tokens = tokens[: tokens.boundary(most)]
         if not self.lanes:
             self.begin(tokens)
             return
-        self._history = text_of(tokens)
+        self._history = tokens.text()
         for lane in self.lanes:
-            if has_chunks(tokens) and lane.window:
+            if tokens.chunks and lane.window:
                 if lane.moved:
                     raise InputError("an image cannot be added once a shift or self-extend has moved the text")
                 lane.window = without_edits(lane.window)

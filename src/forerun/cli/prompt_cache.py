@@ -8,7 +8,7 @@ from forerun.engine.lane import Lane
 from forerun.engine.request import Timings
 from forerun.engine.saved import is_current
 from forerun.errors import ModelError
-from forerun.graph.chunks import common_prefix
+from forerun.graph.prompt import Prompt
 from forerun.runtime import Runtime
 from forerun.sampling import SamplingOptions
 
@@ -20,7 +20,7 @@ class PromptCache:
 
     def __init__(self, runtime: Runtime, path: Path, *, read_only: bool) -> None:
         self._runtime, self._path, self._read_only = runtime, path, read_only
-        self.tokens: list[int] = []
+        self.tokens = Prompt()
         self._current = False
         if path.exists() and (path.stat().st_size or not path.is_file()):
             with runtime.context() as context:
@@ -29,9 +29,9 @@ class PromptCache:
         elif not read_only and not path.resolve().parent.is_dir():
             raise ModelError(f"{path}: its folder does not exist")
 
-    def prepare(self, prompt: list[int]) -> Timings:
+    def prepare(self, prompt: Prompt) -> Timings:
         """Evaluates and saves a prompt that the file lacks, before anything can interrupt the reply."""
-        shared = common_prefix(self.tokens, prompt)
+        shared = self.tokens.common_prefix(prompt)
         log.log(
             logging.WARNING if self.tokens and 2 * shared < len(prompt) else logging.INFO,
             "%s matches %d of the prompt's %d tokens",
@@ -50,7 +50,7 @@ class PromptCache:
         else:
             self._save(lane.tokens)
 
-    def _save(self, tokens: list[int]) -> None:
+    def _save(self, tokens: Prompt) -> None:
         if not self._read_only:
             with self._runtime.context() as context:
                 context.save(context.sequence(tokens), self._path)

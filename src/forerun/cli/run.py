@@ -24,7 +24,7 @@ from forerun.cli.sampling import add_sampling_options, sampling_options
 from forerun.cli.terminal import Terminal, timing_report
 from forerun.engine.generation import GenerationOptions
 from forerun.errors import InputError
-from forerun.graph.chunks import text_of
+from forerun.graph.prompt import Prompt
 from forerun.media.attachments import Attachment
 from forerun.runtime import Runtime
 
@@ -112,13 +112,13 @@ def run(args: argparse.Namespace) -> None:
     manner, chat = _choose_mode(args, runtime)
     if runtime.program.source and manner.interactive:
         raise InputError("an encoder-decoder model answers one prompt, and holds no conversation")
-    prompt = _first_tokens(args, runtime, chat, cache.tokens if cache else [], manner, images)
+    prompt = _first_tokens(args, runtime, chat, cache.tokens if cache else Prompt(), manner, images)
     user_first = not args.prompt if manner.conversation else args.interactive_first
     terminal = Terminal(args.color)
     dialogue = Dialogue(runtime, sampling, options, manner, chat, terminal)
     dialogue.begin(prompt)
     dialogue.images = images if chat and not args.prompt else []
-    for token in text_of(prompt) if args.verbose_prompt else ():
+    for token in prompt.text() if args.verbose_prompt else ():
         log.info("%6d -> %r", token, runtime.tokenizer.piece(token, special=True).decode(errors="replace"))
     try:
         if cache and prompt:  # past its first group, self-extend has cells that no file holds
@@ -200,16 +200,16 @@ def _first_tokens(
     args: argparse.Namespace,
     runtime: Runtime,
     chat: Conversation | None,
-    cached: list[int],
+    cached: Prompt,
     manner: Manner,
     images: list[Attachment],
-) -> list[int]:
+) -> Prompt:
     if chat:
-        return (chat.say(args.prompt, images).whole or []) if args.prompt else chat.opening()
+        return (chat.say(args.prompt, images).whole or Prompt()) if args.prompt else chat.opening()
     if images:
         return runtime.encode_with_images(args.prompt or "", images)
     if cached and not args.prompt:
         return cached
     if manner.conversation or args.interactive_first:  # an empty prompt will do, since the user writes first
-        return runtime.tokenizer.encode(args.prompt or "", add_special=True)
+        return Prompt(runtime.tokenizer.encode(args.prompt or "", add_special=True))
     return runtime.encode(args.prompt or "")

@@ -36,7 +36,7 @@ class Context:
         with self._turn() as engine:
             engine.sweep()
             empty = isinstance(prefix, Sized) and not len(prefix)
-            return self._own(engine.runner.cache.start([] if empty else engine.runner.limits.entries(prefix)))
+            return self._own(engine.runner.cache.start(None if empty else engine.runner.limits.prompt(prefix)))
 
     def save(self, sequence: Sequence, path: str | os.PathLike[str]) -> None:
         """Writes the committed tokens and their keys and values. The file is replaced in one step."""

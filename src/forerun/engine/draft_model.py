@@ -10,6 +10,7 @@ from forerun.drafting.protocols import DraftSession
 from forerun.errors import CacheFullError
 from forerun.graph.batch import Batch
 from forerun.graph.ops import Floats
+from forerun.graph.prompt import Prompt
 from forerun.runner import Runner
 from forerun.text.tokens import common_length
 
@@ -38,8 +39,8 @@ class _Session:
         model, limits = self._model, self._model.runner.limits
         if not self._sequence.tokens:
             self._cache.release(self._sequence)
-            self._sequence = self._cache.start(tokens[:-1], model.scope)
-        self._agreed += common_length(self._sequence.tokens[self._agreed :], tokens[self._agreed : -1])
+            self._sequence = self._cache.start(Prompt(tokens[:-1]), model.scope)
+        self._agreed += common_length(self._sequence.tokens.ids[self._agreed :], tokens[self._agreed : -1])
         self._cache.truncate(self._sequence, self._agreed)
         unseen = [min(token, model.vocab_size - 1) for token in tokens[self._agreed :]]
         for _ in range(min(limit, limits.n_ctx - len(tokens) + 1)):

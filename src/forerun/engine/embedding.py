@@ -17,6 +17,7 @@ from forerun.engine.scheduler import PROMPT_ROWS_BESIDE_STREAMS
 from forerun.errors import CacheFullError
 from forerun.graph.batch import Batch
 from forerun.graph.ops import Floats
+from forerun.graph.prompt import Prompt
 
 
 @dataclass(eq=False)
@@ -79,7 +80,7 @@ class Reader:
         """A sequence with pages up to where this turn takes the input."""
         tokens = reading.tokens
         known = [] if self._whole else tokens[: max(reading.done, reading.wanted.start)]
-        sequence = self._cache.start(known, self._scope)
+        sequence = self._cache.start(Prompt(known), self._scope)
         end = len(tokens) if self._whole else min(max(len(sequence), reading.done) + room, len(tokens))
         try:
             self._cache.reserve({sequence: end})
@@ -103,7 +104,7 @@ class Reader:
                 self._cache.commit(sequence, len(sequence.pending))
                 self._cache.publish(sequence, finished=True)
             elif reading.done:  # a corpus would otherwise fill the pool
-                self._cache.forget(reading.tokens, self._scope)
+                self._cache.forget(Prompt(reading.tokens), self._scope)
             reading.done = end
 
 

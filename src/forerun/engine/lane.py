@@ -13,8 +13,9 @@ from forerun.cache.sequence import Sequence
 from forerun.engine.windows import Window
 from forerun.graph.backend import pages_for
 from forerun.graph.batch import Batch
-from forerun.graph.chunks import Cell, Kind, boundary
+from forerun.graph.chunks import Kind
 from forerun.graph.ops import Floats
+from forerun.graph.prompt import Prompt
 from forerun.graph.state import LOGGED_ROWS
 from forerun.runner import Runner
 
@@ -33,12 +34,12 @@ class Lane:
 
     def __init__(
         self,
-        tokens: list[int],
+        prompt: Prompt,
         window: Window | None = None,
         message_ends: Container[int] = (),
         scope: Scope = EVERYONE,
     ) -> None:
-        self.tokens, self.window, self.scope, self._message_ends = tokens[:], window, scope, message_ends
+        self.tokens, self.window, self.scope, self._message_ends = Prompt(prompt), window, scope, message_ends
         self.reusable = sys.maxsize  # the most that it may take from the cache
         self._marks: list[int] = []  # the lengths ahead at which a recurrent state is to be kept, descending
         self.dropped = 0  # tokens that shifts have taken out
@@ -48,7 +49,7 @@ class Lane:
 
     @property
     def backlog(self) -> int:
-        return len(self.tokens) - len(self.sequence)
+        return len(self.tokens.ids) - len(self.sequence)
 
     @property
     def room(self) -> int:
@@ -67,15 +68,16 @@ class Lane:
 
     def fitting(self, rows: int) -> int:
         """`rows`, or the nearest count that does not end within a chunk whose cells are evaluated together."""
-        cell = self.tokens[len(self.sequence) + rows]
-        if not isinstance(cell, Cell) or cell.chunk.kind == Kind.CAUSAL or not cell.offset:
-            return rows
-        return rows - cell.offset or cell.chunk.length
+        end = len(self.sequence) + rows
+        for start, chunk in self.tokens.chunks_within(end, end + 1).items():
+            if chunk.kind != Kind.CAUSAL and start < end:
+                return start - len(self.sequence) or chunk.length
+        return rows
 
     def encode_ahead(self, rows: int) -> list[Future[Floats]]:
         """Starts to encode the chunks among its next rows, and lets go of any others."""
-        ahead = self.tokens[len(self.sequence) : len(self.sequence) + rows]
-        chunks = {cell.chunk.id: cell.chunk for cell in ahead if isinstance(cell, Cell)}
+        ahead = self.tokens.chunks_within(len(self.sequence), len(self.sequence) + rows)
+        chunks = {chunk.id: chunk for chunk in ahead.values()}
         started, self._encodings = self._encodings, {}
         for key, chunk in chunks.items():
             self._encodings[key] = started.pop(key) if key in started else chunk.encode(self.scope.owner)
@@ -85,17 +87,15 @@ class Lane:
 
     def add_to(self, batch: Batch, rows: int, draft: list[int], outputs: int) -> None:
         """Adds its next rows and a draft. The last `outputs` of these want logits."""
-        entries, text = self.tokens[len(self.sequence) : len(self.sequence) + rows], 0
-        at = 0 if self._encodings else rows
-        while at < rows:
-            if isinstance(cell := entries[at], Cell):
-                if text < at:
-                    batch.add(self.sequence, entries[text:at], 0)
-                text = min(at + cell.chunk.length - cell.offset, rows)
-                batch.add_cells(self.sequence, entries[at:text], self._encodings[cell.chunk.id].result())
-            at = max(at + 1, text)
-        if text < rows:
-            batch.add(self.sequence, entries[text:] + draft, outputs)
+        ids, at, end = self.tokens.ids, len(self.sequence), len(self.sequence) + rows
+        for start, chunk in self.tokens.chunks_within(at, end).items() if self._encodings else ():
+            if at < start:
+                batch.add(self.sequence, ids[at:start], 0)
+            cells = range(max(at - start, 0), min(end - start, chunk.length))
+            batch.add_cells(self.sequence, chunk, cells, self._encodings[chunk.id].result())
+            at = start + cells.stop
+        if at < end:
+            batch.add(self.sequence, ids[at:end] + draft, outputs)
 
     def enter(self, runner: Runner) -> None:
         """Gets a sequence, with what is already known of the tokens. May raise CacheFullError."""
@@ -106,7 +106,7 @@ class Lane:
                 runner.backend.write_page(page, content)
         elif self.sequence not in runner.cache:
             # The last token is always evaluated, since logits are not kept.
-            most = boundary(self.tokens, min(len(self.tokens) - 1, self.room, self.reusable))
+            most = self.tokens.boundary(min(len(self.tokens) - 1, self.room, self.reusable))
             self.sequence = runner.cache.start(self.tokens[:most], self.scope)
             self._marks = self._choose_marks(runner) if runner.cache.states else []
 
@@ -158,7 +158,7 @@ class Lane:
             *range(0, end, _CHECKPOINT_EVERY),
         }
         marks = [end]
-        for mark in sorted((boundary(self.tokens, mark) for mark in likely), reverse=True):
+        for mark in sorted((self.tokens.boundary(mark) for mark in likely), reverse=True):
             if len(self.sequence) + LOGGED_ROWS < mark < marks[-1] - LOGGED_ROWS:
                 marks.append(mark)
         return marks

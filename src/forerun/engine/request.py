@@ -9,7 +9,7 @@ from typing import Literal, NamedTuple
 
 from forerun.engine.generation import Scoring
 from forerun.engine.lane import Lane
-from forerun.graph.chunks import Cell, Kind, has_chunks, text_of
+from forerun.graph.chunks import Kind
 from forerun.graph.ops import Floats
 from forerun.sampling import Sampler
 from forerun.sampling.scores import Score, score
@@ -59,7 +59,7 @@ class Request:
         """`until` sees each new token, and may end the request. With `lends_lanes`, edited cells outlive it."""
         self.lanes, self.budget, self.lends_lanes = lanes, budget, lends_lanes
         self.tokens = lanes[0].tokens  # the prompt, then the output too, less what shifts have dropped
-        self.readable = text_of(self.tokens, sources=True) if has_chunks(self.tokens) else self.tokens  # for drafters
+        self.readable = self.tokens.text(sources=True) if self.tokens.chunks else self.tokens.ids  # for drafters
         self.output: list[int] = []
         self.scores: list[Score] = []  # of the output, if there is `scoring`
         self.prompt_scores: list[Score] = []  # from the prompt's second token on
@@ -69,7 +69,7 @@ class Request:
         self.outcome: Completion | Exception | None = None
         self.cancelled = False
         self._end_tokens, self._until = tokenizer.end_of_generation, until
-        answers = isinstance(first := self.tokens[0], Cell) and first.chunk.kind == Kind.SOURCE
+        answers = any(chunk.kind == Kind.SOURCE for chunk in self.tokens.chunks.values())
         self._decoder, self._stops = TextStream(tokenizer, special, fresh=answers), StopMatcher(stop)
         self._text: list[str] = []
         self._started = self._first_token = 0.0
@@ -125,7 +125,7 @@ class Request:
         self.output.append(token)
         for lane in self.lanes:
             lane.tokens.append(token)
-        if self.readable is not self.tokens:
+        if self.readable is not self.tokens.ids:
             self.readable.append(token)
         self._write(self._stops.push(self._decoder.push(token)), drafted)
         if (self._until and self._until(token)) or token in self._end_tokens or self._stops.stopped is not None:

@@ -16,10 +16,11 @@ from forerun.errors import ContextOverflowError, InputError, ModelError
 from forerun.formats.atomic import replacing
 from forerun.formats.gguf import GGUFFile, Tensor
 from forerun.graph.backend import Backend, pages_for
-from forerun.graph.batch import EMBEDDED, Batch
+from forerun.graph.batch import Batch
 from forerun.graph.chunks import Chunk, Kind
 from forerun.graph.ops import Op, Rotation
 from forerun.graph.program import Program
+from forerun.graph.prompt import EMBEDDED, Prompt
 from forerun.graph.state import LOGGED_ROWS, State
 from forerun.runner import Runner
 
@@ -52,15 +53,15 @@ class Identity(NamedTuple):
 
 
 def write_state(path: Path, runner: Runner, identity: Identity, sequence: Sequence) -> None:
-    if EMBEDDED in sequence.tokens:
+    if EMBEDDED in sequence.tokens.ids:
         raise InputError("a sequence that holds embedding rows cannot be saved")
     backend, states = runner.backend, _states_to_save(runner, sequence)
-    version = _WITH_CHUNKS if sequence.chunks else _WITH_STATES if backend.slot_count else _PAGES_ONLY
+    version = _WITH_CHUNKS if sequence.tokens.chunks else _WITH_STATES if backend.slot_count else _PAGES_ONLY
     head = _HEADER.pack(_MAGIC, version, len(sequence), *identity.within(sequence.scope), backend.page_bytes)
     head += _STATES.pack(len(states), backend.slot_count and backend.state(0).size) if version >= _WITH_STATES else b""
-    head += _CHUNK_COUNT.pack(len(sequence.chunks)) if version >= _WITH_CHUNKS else b""
-    head += np.maximum(sequence.tokens, EMBEDDED).astype("<i4").tobytes()
-    head += b"".join(_CHUNK.pack(at, c.length, c.id, c.kind, c.columns) for at, c in sequence.chunks.items())
+    head += _CHUNK_COUNT.pack(len(sequence.tokens.chunks)) if version >= _WITH_CHUNKS else b""
+    head += np.maximum(sequence.tokens.ids, EMBEDDED).astype("<i4").tobytes()
+    head += b"".join(_CHUNK.pack(at, c.length, c.id, c.kind, c.columns) for at, c in sequence.tokens.chunks.items())
     try:
         with replacing(path.resolve()) as partial, partial.open("wb") as file:
             _write_checked(file, [head])
@@ -83,9 +84,9 @@ def read_state(path: Path, runner: Runner, identity: Identity, scope: Scope = EV
                     _read_states(file, runner, sequence, states)
                 elif tokens:
                     _log.warning("%s was saved with other settings or kernels; evaluating its tokens again", path)
-                    if sequence.chunks:
+                    if sequence.tokens.chunks:
                         _log.warning("%s does not hold its images, so only the text before them is used", path)
-                        runner.cache.truncate(sequence, min(sequence.chunks))
+                        runner.cache.truncate(sequence, min(sequence.tokens.chunks))
                     _recompute(runner, sequence)
             except BaseException:
                 runner.cache.release(sequence)
@@ -110,7 +111,7 @@ def _states_to_save(runner: Runner, sequence: Sequence) -> list[tuple[int, State
     return sorted(found.items())[-_MOST_STATES:]
 
 
-def _read_head(file: BinaryIO, runner: Runner, model: bytes) -> tuple[list[int], bytes, int]:
+def _read_head(file: BinaryIO, runner: Runner, model: bytes) -> tuple[Prompt, bytes, int]:
     """Returns the tokens, the arithmetic and the number of recurrent states."""
     head = file.read(_HEADER.size)
     if head.startswith(_LLAMA_CPP_MAGIC):
@@ -138,16 +139,20 @@ def _read_head(file: BinaryIO, runner: Runner, model: bytes) -> tuple[list[int],
     if count > runner.limits.n_ctx:
         raise ContextOverflowError(f"{file.name}: its {count} tokens do not fit in a context of {runner.limits.n_ctx}")
     tokens = _with_chunks(np.frombuffer(ids, "<i4").tolist(), table)
-    return runner.limits.entries(tokens) if count else [], arithmetic, states
+    return runner.limits.prompt(tokens) if count else tokens, arithmetic, states
 
 
-def _with_chunks(tokens: list[int], table: bytes) -> list[int]:
+def _with_chunks(ids: list[int], table: bytes) -> Prompt:
+    prompt = Prompt()
+    if min(ids, default=0) < EMBEDDED:
+        raise InputError(f"token id {min(ids)} is outside the vocabulary")
     for start, length, key, kind, columns in _CHUNK.iter_unpack(table):
-        fits = 0 < length <= len(tokens) - start and set(tokens[start : start + length]) == {EMBEDDED}
+        cells = ids[start : start + length]
+        fits = len(prompt) <= start and len(cells) == length and set(cells) == {EMBEDDED}
         if not fits or key >= EMBEDDED or kind >= len(Kind) or length % (columns or 1):
             raise ModelError("the saved state is damaged: an image does not fit its tokens")
-        tokens[start : start + length] = Chunk(key, length, Kind(kind), columns).cells()
-    return tokens
+        prompt += [*ids[len(prompt) : start], Chunk(key, length, Kind(kind), columns)]
+    return prompt + ids[len(prompt) :]
 
 
 def _write_checked(file: BinaryIO, parts: Iterable[bytes | memoryview]) -> None:
@@ -171,7 +176,7 @@ def _read_states(file: BinaryIO, runner: Runner, sequence: Sequence, count: int)
     states, tokens, reach = runner.cache.states, sequence.tokens, bytearray(_REACH.size)
     for _ in range(count):
         states.assign(sequence, None)
-        sequence.tokens = []
+        sequence.tokens = Prompt()
         states.reserve(sequence)
         if not (state := sequence.state):
             raise ModelError("the saved state is damaged: this model has no recurrent layers")
@@ -193,11 +198,11 @@ def _filling(backend: Backend, pages: list[int]) -> Iterator[memoryview]:
 
 
 def _recompute(runner: Runner, sequence: Sequence) -> None:
-    tokens, sequence.tokens = sequence.tokens, []
+    tokens, sequence.tokens = sequence.tokens, Prompt()
     if not tokens:
         return
     batch = Batch(runner.limits, len(tokens))
-    batch.add(sequence, tokens, "none")
+    batch.add(sequence, tokens.ids, "none")
     runner.decode(batch)
     runner.cache.commit(sequence, len(tokens))
 

@@ -6,7 +6,6 @@ from concurrent.futures import FIRST_COMPLETED, Future, wait
 from forerun.engine.request import Request
 from forerun.errors import CacheFullError, InputError
 from forerun.graph.backend import PAGE_TOKENS, pages_for
-from forerun.graph.chunks import Cell
 from forerun.graph.ops import Floats
 from forerun.runner import Runner
 
@@ -102,13 +101,13 @@ class Scheduler:
         """Whether another prompt is about to compute this request's next page."""
         done = len(request.lanes[0].sequence)
         end = pages_for(done + 1) * PAGE_TOKENS
-        if isinstance(cell := request.tokens[min(end, len(request.tokens)) - 1], Cell):
-            end = pages_for(end - 1 - cell.offset + cell.chunk.length) * PAGE_TOKENS
+        for start, chunk in request.tokens.chunks_within(end - 1, end).items():
+            end = pages_for(start + chunk.length) * PAGE_TOKENS
         return end < len(request.tokens) and any(
             other is not request
             and not other.is_decoding
             and len(other.lanes[0].sequence) < end
-            and other.tokens[:end] == request.tokens[:end]
+            and other.tokens.ids[:end] == request.tokens.ids[:end]
             for other in self.running
         )
 

@@ -10,11 +10,10 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from forerun.errors import ContextOverflowError, InputError
-from forerun.graph.chunks import Cell, Chunk, Index, Kind, Places, Position, text_of
+from forerun.graph.chunks import Chunk, Index, Kind, Places, Position
 from forerun.graph.ops import Floats
+from forerun.graph.prompt import EMBEDDED, Prompt
 from forerun.graph.state import State
-
-EMBEDDED = -1  # stands in a token list for a row that was given as an embedding
 
 
 class Paged(Protocol):
@@ -52,15 +51,18 @@ class Span:
     source: int = 0  # how many of the sequence's first cells are an encoder's
     sight: int = 0  # each entry sees all before this index, even those that follow it
     places: Places | None = None  # its positions, where they do not follow from `lag`
+    chunk: Chunk | None = None  # a span is all text, or all of one chunk
+    offset: int = 0  # of its first entry in the chunk
 
     @property
     def end(self) -> int:
         return self.start + len(self.tokens)
 
     @property
-    def chunk(self) -> Chunk | None:
-        """A span is all text, or all of one chunk."""
-        return self.tokens[0].chunk if isinstance(self.tokens[0], Cell) else None
+    def entries(self) -> Prompt:
+        if self.chunk:
+            return Prompt([self.chunk])[self.offset : self.offset + len(self.tokens)]
+        return Prompt(self.tokens)
 
     @property
     def is_source(self) -> bool:
@@ -71,7 +73,8 @@ class Span:
         outputs = tuple(offset - begin for offset in self.outputs if begin <= offset < end)
         places = None if self.places is None else self.places[begin:end]
         start, tokens = Index(self.start + begin), self.tokens[begin:end]
-        return replace(self, start=start, tokens=tokens, embeddings=embeddings, outputs=outputs, places=places)
+        part = replace(self, start=start, tokens=tokens, embeddings=embeddings, outputs=outputs, places=places)
+        return replace(part, offset=self.offset + begin) if self.chunk else part
 
 
 @dataclass(frozen=True)
@@ -91,17 +94,12 @@ class Limits:
             raise InputError(f"token id {wrong} is outside the vocabulary of {self.vocab_size}")
         return checked
 
-    def entries(self, tokens: ArrayLike) -> list[int]:
-        """Like `token_ids`, for a list that may hold chunks."""
-        if not isinstance(tokens, list) or not any(isinstance(entry, Cell) for entry in tokens):
-            return self.token_ids(tokens)
-        for entry, following in pairwise([0, *tokens, 0]):
-            unfinished = isinstance(entry, Cell) and entry.offset + 1 < entry.chunk.length
-            expected = (entry.chunk, entry.offset + 1) if isinstance(entry, Cell) and unfinished else None
-            found = (following.chunk, following.offset) if isinstance(following, Cell) and following.offset else None
-            if found != expected:
-                raise InputError("a list of tokens cannot be cut within an image")
-        if text := text_of(tokens):
+    def prompt(self, tokens: ArrayLike | Prompt) -> Prompt:
+        """Like `token_ids`, for what may hold chunks."""
+        if not isinstance(tokens, Prompt) or not tokens.chunks:
+            return Prompt(self.token_ids(tokens))
+        tokens.check_whole()
+        if text := tokens.text():
             self.token_ids(text)
         return tokens[:]
 
@@ -149,13 +147,12 @@ class Batch:
             raise InputError(f'output must be "last", "all", "none" or a count up to {count}, not {output!r}')
         self._spans += (self._next_span(sequence, tokens, embeddings, range(count - wanted, count)),)
 
-    def add_cells(self, sequence: Paged, cells: Items[int], rows: Floats) -> None:
+    def add_cells(self, sequence: Paged, chunk: Chunk, cells: range, rows: Floats) -> None:
         """For the engine: adds consecutive cells of a chunk, whose rows are given whole."""
-        first = cells[0]
-        assert isinstance(first, Cell)
-        chunk, part = first.chunk, slice(first.offset, first.offset + len(cells))
-        span = self._next_span(sequence, cells, rows[part], ())
-        places = chunk.places(Position(span.start - first.offset - span.lag))
+        part = slice(cells.start, cells.stop)
+        span = self._next_span(sequence, [chunk.id] * len(cells), rows[part], ())
+        span = replace(span, chunk=chunk, offset=cells.start)
+        places = chunk.places(Position(span.start - cells.start - span.lag))
         sight = 0 if chunk.kind == Kind.CAUSAL else span.end
         self._spans += (replace(span, sight=sight, places=None if places is None else places[part]),)
 
@@ -220,8 +217,8 @@ class Batch:
         lag = start - sequence.next_position
         if last := next((span for span in reversed(self._spans) if span.sequence is sequence), None):
             start, lag, source = last.end, last.lag, last.end if last.is_source else last.source
-            if isinstance(cell := last.tokens[-1], Cell) and cell.offset + 1 == cell.chunk.length:
-                lag += cell.chunk.length - cell.chunk.positions
+            if last.chunk and last.offset + len(last.tokens) == last.chunk.length:
+                lag += last.chunk.length - last.chunk.positions
         if start + len(tokens) > self._limits.n_ctx:
             raise ContextOverflowError(
                 f"{start + len(tokens)} tokens do not fit in the context of {self._limits.n_ctx}"

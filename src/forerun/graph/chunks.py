@@ -1,24 +1,20 @@
-"""Media in a list of tokens.
-
-A list has an entry for each KV cell: a token's id, or a `Cell` of a chunk. A cell is a negative number that its chunk's
-content decides, so whatever compares lists of ids compares media too.
+"""Media in a prompt.
 
 An index counts cells, and a position is what rope sees. They part after a picture that is laid out as a grid.
 """
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass
 from enum import IntEnum
 from hashlib import sha256
-from typing import NewType, Self
+from typing import NewType
 
 import numpy as np
 from numpy.typing import NDArray
 
 from forerun.errors import InputError
 from forerun.graph.ops import Floats
-from forerun.text.tokens import common_length
 
 Index = NewType("Index", int)
 Position = NewType("Position", int)
@@ -53,9 +49,6 @@ class Chunk:
         """How far it advances the position."""
         return max(self.columns, self.length // self.columns) if self.columns else self.length
 
-    def cells(self) -> list[int]:
-        return [Cell(self, offset) for offset in range(self.length)]
-
     def places(self, origin: Position) -> Places | None:
         """None if its cells advance like text."""
         if not self.columns:
@@ -64,43 +57,6 @@ class Chunk:
         return np.array([0 * rows + origin, rows + origin, columns + origin], np.int32).T
 
 
-class Cell(int):
-    chunk: Chunk
-    offset: int
-
-    def __new__(cls, chunk: Chunk, offset: int) -> Self:
-        cell = super().__new__(cls, chunk.id)
-        cell.chunk, cell.offset = chunk, offset
-        return cell
-
-
 def content_id(*parts: bytes) -> int:
     """A chunk's id: 62 bits of a hash, below -1."""
     return -2 - (int.from_bytes(sha256(b"".join(sha256(part).digest() for part in parts)).digest()[:8]) >> 2)
-
-
-def boundary(entries: Sequence[int], index: int) -> Index:
-    """The nearest place at or before `index` where the list can be cut."""
-    entry = entries[index] if index < len(entries) else None
-    return Index(index - entry.offset if isinstance(entry, Cell) else index)
-
-
-def common_prefix(first: Sequence[int], second: Sequence[int]) -> Index:
-    """Chunks match only whole."""
-    length = common_length(first, second)
-    return min(boundary(first, length), boundary(second, length))
-
-
-def has_chunks(entries: Sequence[int]) -> bool:
-    return min(entries, default=0) < -1
-
-
-def text_of(entries: Iterable[int], *, sources: bool = False) -> list[int]:
-    """The ids of the text. With `sources`, those of a text that was encoded too."""
-    ids: list[int] = []
-    for entry in entries:
-        if not isinstance(entry, Cell):
-            ids.append(entry)
-        elif sources and not entry.offset:
-            ids += entry.chunk.text
-    return ids

@@ -6,6 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, Protocol
 
 from forerun.errors import InputError, UnsupportedInputError
+from forerun.graph.chunks import Chunk
 
 MEDIA_MARKER = "<__media__>"  # where a user wants an image in a plain text
 
@@ -25,8 +26,8 @@ class MediaEncoder(Protocol):
 
     placeholder: str  # what a chat template writes for an image
 
-    def expand(self, images: Sequence[Attachment]) -> list[list[str | Sequence[int]]]:
-        """For each, the markup and the cells that stand for it."""
+    def expand(self, images: Sequence[Attachment]) -> list[list[str | Chunk]]:
+        """For each, the markup and the chunks that stand for it."""
 
 
 def marker(index: int) -> str:

@@ -8,6 +8,7 @@ from forerun.backends.encoder import Encoder
 from forerun.graph.backend import BackendOptions
 from forerun.graph.chunks import Chunk, Kind, content_id
 from forerun.graph.program import Source
+from forerun.graph.prompt import Prompt
 
 
 class SourceEncoder:
@@ -17,10 +18,11 @@ class SourceEncoder:
         self._encoder, self._start_token = Encoder(source.encoder, options, most_tokens), source.start_token
         self._thread = ThreadPoolExecutor(1, "encoder")
 
-    def opening(self, prompt: list[int]) -> list[int]:
+    def opening(self, text: Prompt) -> Prompt:
         """What the decoder starts from."""
+        prompt = text.ids[:]
         key = content_id(np.array(prompt, "<i4").tobytes())
         chunk = Chunk(
             key, len(prompt), Kind.SOURCE, 0, lambda _: self._thread.submit(self._encoder.run, prompt), prompt
         )
-        return [*chunk.cells(), self._start_token]
+        return Prompt([chunk, self._start_token])

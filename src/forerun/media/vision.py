@@ -75,8 +75,8 @@ class Vision:
             return
         raise ModelError(f"{self._path} is the projector of another model: {cause}")
 
-    def expand(self, images: Sequence[Attachment]) -> list[list[str | Sequence[int]]]:
-        """For each, the markup and the cells that stand for it. Damage shows now, and not in the middle of a reply."""
+    def expand(self, images: Sequence[Attachment]) -> list[list[str | Chunk]]:
+        """For each, the markup and the chunks that stand for it. Damage shows now, and not in the middle of a reply."""
         pictures, layouts, cells = list[Picture](), list[list[str | View]](), 0
         for field, source in images:
             with naming(field):
@@ -93,7 +93,7 @@ class Vision:
                 with self._lock:
                     self._checked = dict.fromkeys([*self._checked, picture.digest][-_MOST_CHECKED:])
         return [
-            [part if isinstance(part, str) else self._chunk(picture, part).cells() for part in layout]
+            [part if isinstance(part, str) else self._chunk(picture, part) for part in layout]
             for picture, layout in zip(pictures, layouts, strict=True)
         ]
 

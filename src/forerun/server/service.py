@@ -16,6 +16,7 @@ from forerun.chat.conversation import Chat
 from forerun.chat.prepared import PreparedChat
 from forerun.engine.generation import GenerationOptions, Scoring
 from forerun.errors import InputError
+from forerun.graph.prompt import Prompt
 from forerun.runtime import Runtime
 from forerun.sampling import SamplingOptions
 from forerun.sampling.options import SAMPLERS, is_sampler
@@ -34,7 +35,7 @@ class Service:
         self.created = int(time.time())
         self.scales = tuple(scale * settings.lora_applied for _, scale in settings.lora)  # unless a request brings some
         if not runtime.program.encodes:
-            runtime.request([0], settings.sampling, settings.generation)  # a default that cannot work shows now
+            runtime.request(Prompt([0]), settings.sampling, settings.generation)  # a default that cannot work shows now
         self.readers = asyncio.Semaphore(_READERS)  # requests for embeddings that take turns with the engine
         self.reading = 0  # and all that run or wait
         self.worker = Worker(runtime.engine, settings.slots, settings.queue)
@@ -101,7 +102,7 @@ class Client:
     async def start(
         self,
         body: Generation,
-        prompts: Callable[[], list[list[int]]],
+        prompts: Callable[[], list[Prompt]],
         field: str,
         scoring: Scoring | None = None,
         exchange: PreparedChat | None = None,
@@ -128,7 +129,7 @@ class Client:
         worker.submit(run.jobs)
         return run
 
-    def _checked(self, read: Callable[[], list[list[int]]], field: str, choices: int) -> list[list[int]]:
+    def _checked(self, read: Callable[[], list[Prompt]], field: str, choices: int) -> list[Prompt]:
         try:
             prompts, n_ctx = read(), self.runtime.n_ctx
         except InputError as error:

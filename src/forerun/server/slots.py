@@ -9,6 +9,7 @@ from forerun.cache.scope import EVERYONE, Scope
 from forerun.engine.request import Request
 from forerun.engine.saved import read_state, write_state
 from forerun.errors import ModelError
+from forerun.graph.prompt import Prompt
 from forerun.runtime import Runtime
 from forerun.server.errors import ApiError
 
@@ -25,7 +26,7 @@ class Slot:
 
     id: int
     request: Request | None = None  # that it is running
-    tokens: list[int] = field(default_factory=list)
+    tokens: Prompt = field(default_factory=Prompt)
     scope: Scope = EVERYONE
     used: float = 0.0
 
@@ -57,7 +58,7 @@ class Slot:
         cache = runtime.engine.runner.cache
         held = cache.known(self.tokens, self.scope)
         cache.forget(self.tokens, self.scope)
-        self.tokens, self.used = [], 0.0
+        self.tokens, self.used = Prompt(), 0.0
         return held
 
 

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from forerun.engine.engine import Engine
 from forerun.engine.request import Piece, Request
+from forerun.graph.prompt import Prompt
 from forerun.server.errors import ApiError
 from forerun.server.metrics import Metrics
 from forerun.server.slots import Slot, choose_slot
@@ -18,7 +19,7 @@ class Job:
 
     index: int
     request: Request
-    prompt: list[int]
+    prompt: Prompt
     report: Callable[["Report"], None]  # called in the worker's thread
     slot: int | None = None  # before it runs, the one that it asks for
 

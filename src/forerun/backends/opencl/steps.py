@@ -7,8 +7,9 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from forerun.graph.backend import pages_for
-from forerun.graph.batch import EMBEDDED, Span
+from forerun.graph.batch import Span
 from forerun.graph.ops import Floats
+from forerun.graph.prompt import EMBEDDED
 
 # The columns of a record, as in `Row` of common.cl.
 _TOKEN = 0

@@ -7,7 +7,7 @@ from fastapi import APIRouter
 from fastapi.responses import JSONResponse, Response
 
 from forerun.engine.generation import Scoring
-from forerun.graph.chunks import text_of
+from forerun.graph.prompt import Prompt
 from forerun.sampling.scores import Score
 from forerun.server import prompts
 from forerun.server.chats import Format
@@ -47,7 +47,7 @@ class _Choice:
     def take(self, text: str, scores: list[Score], *, last: bool) -> Json:
         job, entries = self._job, list[tuple[int, Score | None]]()
         if self._echo:  # nothing comes before the first token, so it has no score
-            self._echo, text = False, self._tokenizer.decode(text_of(job.prompt)) + text
+            self._echo, text = False, self._tokenizer.decode(job.prompt.text()) + text
             entries += zip(job.prompt, [None, *job.request.prompt_scores], strict=False)
         entries += ((score.token, score) for score in scores)
         reason = job.request.result().finish_reason if last else None
@@ -95,7 +95,7 @@ async def completions(body: CompletionRequest, client: Caller) -> Response:
     if body.suffix:
         if not isinstance(prefix := body.prompt, str) or body.echo:
             raise ApiError(400, "suffix needs one text as the prompt, and no echo", "suffix")
-        read = lambda: [infill_prompt(client.service, prefix, body.suffix)]  # noqa: E731
+        read = lambda: [Prompt(infill_prompt(client.service, prefix, body.suffix))]  # noqa: E731
     run = await client.start(body, read, "prompt", scoring)
     choices = [_Choice(job, client.runtime.tokenizer, echo=body.echo, scored=scored) for job in run.jobs]
     head = {

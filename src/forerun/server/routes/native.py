@@ -11,7 +11,7 @@ from fastapi.responses import JSONResponse, Response
 from pydantic import Field, field_validator
 
 from forerun.engine.generation import GenerationOptions, Scoring
-from forerun.graph.chunks import text_of
+from forerun.graph.prompt import Prompt
 from forerun.sampling import SamplingOptions
 from forerun.sampling.scores import Score
 from forerun.server import prompts
@@ -58,7 +58,7 @@ async def completion(body: NativeRequest, client: Caller) -> Response:
 @router.post("/infill")
 async def infill(body: InfillRequest, client: Caller) -> Response:
     parts = body.input_prefix, body.input_suffix, body.input_extra, body.prompt
-    return await _respond(body, client, lambda: [infill_prompt(client.service, *parts)], "input_prefix")
+    return await _respond(body, client, lambda: [Prompt(infill_prompt(client.service, *parts))], "input_prefix")
 
 
 def generation_settings(sampling: SamplingOptions, options: GenerationOptions) -> Json:
@@ -74,7 +74,7 @@ def generation_settings(sampling: SamplingOptions, options: GenerationOptions) -
     }
 
 
-async def _respond(body: NativeFields, client: Client, read: Callable[[], list[list[int]]], field: str) -> Response:
+async def _respond(body: NativeFields, client: Client, read: Callable[[], list[Prompt]], field: str) -> Response:
     scoring = Scoring(body.n_probs, filtered=body.post_sampling_probs) if body.n_probs else None
     run = await client.start(body, read, field, scoring)
     if body.stream:
@@ -137,7 +137,7 @@ def _result(
         or (stop_type == "limit" and len(request.tokens) >= client.runtime.n_ctx),
         "has_new_line": "\n" in completion.text,
         "model": client.service.name,
-        "prompt": client.runtime.tokenizer.decode(text_of(job.prompt), special=True),
+        "prompt": client.runtime.tokenizer.decode(job.prompt.text(), special=True),
         "tokens_predicted": len(completion.tokens),
         "tokens_cached": len(request.tokens) - bool(completion.tokens),
         "generation_settings": generation_settings(run.sampling, run.options) | {"seed": request.sampler.seed},
