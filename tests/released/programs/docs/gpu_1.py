@@ -1,0 +1,1 @@
+LLM("model.gguf", device="opencl", n_gpu_layers=20)
