@@ -204,6 +204,15 @@ def test_a_killed_download_is_never_a_model_and_is_swept_by_the_next(hub, cache)
     assert resolve("org/first").read_text() == "first.gguf"
 
 
+def test_a_terminated_download_leaves_nothing(hub, cache):
+    hub.repositories["org/repo"] = ready("m.gguf")
+    hub.proceed.clear()
+    with subprocess.Popen([sys.executable, "-m", "forerun", "tokenize", "-m", "org/repo", "-p", "a"]) as process:
+        assert hub.halfway.wait(60)
+        process.terminate()
+    assert (stored(cache), list((cache / "partial").iterdir())) == ([], [])
+
+
 def test_two_processes_share_one_download(hub):
     hub.repositories["org/repo"] = ready("m.gguf")
     hub.proceed.clear()

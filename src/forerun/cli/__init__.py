@@ -10,6 +10,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NoReturn
 
+from forerun.cli.signals import cleanup_on_termination
 from forerun.errors import ForerunError
 
 # Only the chosen command's module is imported, so that `--help` and mistakes are answered at once.
@@ -81,7 +82,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         args = _parse(sys.argv[1:] if argv is None else argv)
         _configure(log, vars(args))
-        args.run(args)
+        with cleanup_on_termination():
+            args.run(args)
         sys.stdout.flush()
     except BrokenPipeError:  # the reader left, as `head` does; keep the interpreter's last flush quiet too
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
