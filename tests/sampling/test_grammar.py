@@ -93,14 +93,19 @@ def test_a_mistake_in_a_grammar_comes_with_its_line(llm, mistake):
         llm.generate("a", grammar=f'root ::= one # first\n\none ::= "x" {mistake}\ntwo ::= [y]')
 
 
+ARRAY = {"type": "array"}
+
+
 def test_objects_keep_to_their_listed_properties_unless_that_could_contradict():
     listed = {"type": "object", "properties": {"a": COUNT}}
-    assert json.loads(closed(json.dumps({"items": listed}))) == {"items": listed | {"additionalProperties": False}}
+    assert json.loads(closed(json.dumps(ARRAY | {"items": listed}))) == ARRAY | {
+        "items": listed | {"additionalProperties": False}
+    }
     for schema in (
         {"type": "object"},
         {"const": listed},
         listed | {"additionalProperties": True},
         listed | {"required": ["b"]},
-        {"allOf": [listed, {"$ref": "#/$defs/b"}], "$defs": {"b": {"properties": {"b": COUNT}}}},
+        {"allOf": [listed, {"$ref": "#/$defs/b"}], "$defs": {"b": {"type": "object", "properties": {"b": COUNT}}}},
     ):
         assert json.loads(closed(json.dumps(schema))) == schema
