@@ -52,6 +52,40 @@ def test_an_adapter_gives_the_logits_of_the_merged_model(forerun, tiny, tmp_path
     )
 
 
+def save_as_mlx(folder, factors, **settings):
+    """mlx-lm adds scale × (x lora_a) lora_b."""
+    folder.mkdir(exist_ok=True)
+    stored = {name.lower().removesuffix(".weight"): np.ascontiguousarray(t.T) for name, t in factors.items()}
+    save_file(stored, folder / "adapters.safetensors")
+    usual = {"fine_tune_type": "lora", "num_layers": 16, "lora_parameters": {"rank": 2, "dropout": 0.0, "scale": 20.0}}
+    (folder / "adapter_config.json").write_text(json.dumps(usual | settings))
+
+
+def test_mlx_lms_folder_gives_the_adapter_of_pefts(forerun, tiny, tmp_path):
+    base, random = str(tiny("llama", "F32").parent), np.random.default_rng(0)
+    shapes = pair(QUERY) | pair("model.layers.1.self_attn.k_proj", 32)
+    factors = {name: random.normal(size=ones.shape).astype("f4") for name, ones in shapes.items()}
+    save_adapter(tmp_path / "peft", factors, lora_alpha=40, base_model_name_or_path=base)
+    save_as_mlx(tmp_path / "mlx", factors, model=base)
+    for name in "peft", "mlx":
+        assert forerun("convert", tmp_path / name, "-o", tmp_path / f"{name}.gguf", "--model-name", "a").stderr == ""
+    assert (tmp_path / "mlx.gguf").read_bytes() == (tmp_path / "peft.gguf").read_bytes()
+
+
+@pytest.mark.parametrize(
+    ("module", "settings", "cause"),
+    [
+        (QUERY, {"fine_tune_type": "dora"}, "fine_tune_type 'dora'"),
+        (QUERY, {"fine_tune_type": "full", "lora_parameters": None}, "fine_tune_type 'full'"),
+        (QUERY, {"lora_parameters": {"rank": 2, "alpha": 4}}, "rank and scale need positive numbers, not None"),
+        ("model.layers.0.mlp.switch_mlp.up_proj", {}, "adapters of experts"),
+    ],
+)
+def test_what_else_mlx_lm_trains_is_refused_by_name(forerun, tiny, tmp_path, module, settings, cause):
+    save_as_mlx(tmp_path, pair(module), model=str(tiny().parent), **settings)
+    assert cause in forerun("convert", tmp_path, "--outfile", tmp_path).stderr
+
+
 def test_llama_cpp_applies_the_adapter(forerun, llama_cpp, tiny, tmp_path):
     base, adapter = tiny("llama", "F32"), tmp_path / "lora.gguf"
     adapt_every_product(base.parent, tmp_path, rslora=True)

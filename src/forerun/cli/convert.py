@@ -12,7 +12,8 @@ from gguf import GGMLQuantizationType as WeightType
 
 from forerun.cli.options import at_least
 from forerun.convert import read_checkpoint
-from forerun.convert.adapter import named_base, read_adapter
+from forerun.convert.adapter import read_adapter
+from forerun.convert.adapter_settings import named_base
 from forerun.convert.folder import ADAPTER_CONFIG, holds_only_adapter, read_json
 from forerun.convert.ggml import Unrecorded, read_ggml
 from forerun.convert.projector import read_projector, tower_of

@@ -1,7 +1,6 @@
-"""PEFT's LoRA adapters. Whatever conversion does to the rows and columns of a weight is done to B and to A."""
+"""LoRA adapters of PEFT and mlx-lm. Whatever conversion does to a weight's rows and columns is done to B and to A."""
 
 import logging
-import math
 import re
 from collections.abc import Iterator
 from pathlib import Path
@@ -11,7 +10,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from forerun.convert import find_architecture
-from forerun.convert.folder import ADAPTER_CONFIG, ADAPTER_FILES, Weights, read_json
+from forerun.convert.adapter_settings import read_settings
+from forerun.convert.folder import ADAPTER_FILES, Weights
 from forerun.convert.source import Source, files_in, new_writer
 from forerun.convert.writing import SLAB_VALUES, PlannedTensor
 from forerun.errors import ModelError
@@ -23,17 +23,7 @@ from forerun.models.settings import Config
 log = logging.getLogger(__name__)
 
 _FACTOR = re.compile(r"(?:base_model\.model\.)?(?P<module>.+)\.lora_(?P<side>[AB])(?:\.default)?\.weight")
-# With any of these, an adapter is more than B × A added to a product.
-_UNSUPPORTED = (
-    *("use_dora", "use_qalora", "use_bdlora", "arrow_config", "kasa_config", "lora_bias", "layer_replication"),
-    *(
-        "alora_invocation_tokens",
-        "invocation_string",
-        "modules_to_save",
-        "trainable_token_indices",
-        "target_parameters",
-    ),
-)
+_MLX_FACTOR = re.compile(r"(?P<module>.+)\.lora_(?P<side>[ab])")  # stored transposed
 
 
 class _Layout(NamedTuple):
@@ -43,80 +33,51 @@ class _Layout(NamedTuple):
     inputs: NDArray[np.intp]
 
 
-def named_base(folder: Path) -> str:
-    base = read_json(folder / ADAPTER_CONFIG).get("base_model_name_or_path")
-    if not base or not isinstance(base, str):
-        raise ModelError(f"{ADAPTER_CONFIG} does not name its base model: give --base")
-    return base
-
-
 def read_adapter(folder: Path, name: str, base_config: Config) -> Source:
-    settings = read_json(folder / ADAPTER_CONFIG)
-    _check_settings(settings)
+    settings = read_settings(folder)
     architecture, checkpoint = find_architecture(base_config)
     weights, tensors = Weights(folder, ADAPTER_FILES), list[PlannedTensor]()
     layouts: dict[tuple[str, int, int], list[_Layout]] = {}  # the layers repeat them
     for module, down, up in _pairs(weights):
-        (rank, inputs), outputs = weights.shapes[down], weights.shapes[up][0]
+        (rank, inputs), outputs = down.shape, up.shape[0]
         if not (targets := _targets(checkpoint, module, outputs, inputs)):
             continue
         if (kind := (re.sub(r"\.\d+\.", ".", module), outputs, inputs)) not in layouts:
             layouts[kind] = _find_layouts(checkpoint, module, outputs, inputs)
-        # GGUF has one alpha, which it divides by each pair's rank. B takes up the rest of the scale.
-        scale = _alpha(settings, module) / _alpha(settings) * (math.sqrt(rank) if settings.get("use_rslora") else 1)
+        scale = settings.scale_of_b(module, rank)
         for target, layout in zip(targets, layouts[kind], strict=True):
-            tensors += _factors(target, _stored(weights, down), _stored(weights, up), layout, scale)
+            tensors += _factors(target, down, up, layout, scale)
     if len({tensor.name for tensor in tensors}) < max(len(tensors), 1):
         raise ModelError("the adapter changes a weight twice" if tensors else "the adapter leaves the text model alone")
 
     writer = new_writer(architecture, "adapter", name)
     writer.add_string("adapter.type", "lora")
-    writer.add_float32("adapter.lora.alpha", _alpha(settings))
+    writer.add_float32("adapter.lora.alpha", settings.alpha)
     return Source(writer, tensors, files_in(folder), "F32")
 
 
-def _check_settings(settings: dict[str, Any]) -> None:
-    if (kind := settings.get("peft_type", "LORA")) != "LORA":
-        raise ModelError(f"{ADAPTER_CONFIG}: peft_type {kind!r:.40} is not supported, only LORA")
-    for key in filter(settings.get, _UNSUPPORTED):
-        raise ModelError(f"{ADAPTER_CONFIG}: a GGUF adapter cannot hold {key}; merge the adapter into its model")
-    if re.match("pissa|olora|corda|loftq|lora_ga", start := str(settings.get("init_lora_weights")).lower()):
-        log.warning("init_lora_weights %.20s changed the base model; the adapter fits only the changed one", start)
-
-
-def _alpha(settings: dict[str, Any], module: str | None = None) -> float:
-    try:
-        patterns = (settings.get("alpha_pattern") or {}).items() if module else ()
-        matching = (alpha for pattern, alpha in patterns if re.match(rf"(.*\.)?({pattern})$", module or ""))
-        alpha = next(matching, settings.get("lora_alpha"))
-    except (AttributeError, re.error):
-        raise ModelError(f"{ADAPTER_CONFIG}: alpha_pattern must map regular expressions to numbers") from None
-    if not isinstance(alpha, int | float) or not 1e-30 < alpha < 1e30:
-        raise ModelError(f"{ADAPTER_CONFIG}: lora_alpha and alpha_pattern need positive numbers, not {alpha!r:.40}")
-    return float(alpha)
-
-
-def _pairs(weights: Weights) -> Iterator[tuple[str, str, str]]:
-    """Each adapted module, with the names of its A and its B."""
-    sides: dict[str, dict[str, str]] = {}
-    for name in weights.shapes:
-        if factor := _FACTOR.fullmatch(name):
+def _pairs(weights: Weights) -> Iterator[tuple[str, Lazy, Lazy]]:
+    """Each adapted module, with its A of (rank, inputs) and its B of (outputs, rank)."""
+    sides: dict[str, dict[str, Lazy]] = {}
+    for name, shape in weights.shapes.items():
+        if factor := _FACTOR.fullmatch(name) or _MLX_FACTOR.fullmatch(name):
             weights.check(name)
-            sides.setdefault(factor["module"], {})[factor["side"]] = name
+            if re.search(r"\.(experts|switch_mlp|switch_glu)", module := factor["module"]):
+                raise ModelError(f"adapters of experts are not supported: {module}; merge the adapter into its model")
+            stored, transposed = _stored(weights, name), factor.re is _MLX_FACTOR and len(shape) == 2
+            sides.setdefault(module, {})[factor["side"].upper()] = stored.transposed() if transposed else stored
         elif not name.endswith(".base_layer.weight"):  # PEFT saves an adapted head's own weights too
             raise ModelError(f"tensor {name:.200} is not the A or B of a product; merge the adapter into its model")
     for module, pair in sides.items():
         if len(pair) < 2:
             raise ModelError(f"the adapter has only lora_{min(pair)} of {module}")
-        down, up = weights.shapes[pair["A"]], weights.shapes[pair["B"]]
+        down, up = pair["A"].shape, pair["B"].shape
         if len(down) != 2 or len(up) != 2 or down[0] != up[1] or 0 in (*down, *up):
             raise ModelError(f"lora_B and lora_A of {module} are no product: they are {list(up)} and {list(down)}")
         yield module, pair["A"], pair["B"]
 
 
 def _targets(checkpoint: Checkpoint, module: str, outputs: int, inputs: int) -> list[str]:
-    if ".experts" in module:
-        raise ModelError(f"adapters of experts are not supported: {module}; merge the adapter into its model")
     if not (targets := checkpoint.rename(f"{module}.weight")):
         log.warning("skipping %s, which is not part of the text model", module)
         return []
