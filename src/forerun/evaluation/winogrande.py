@@ -2,6 +2,7 @@
 
 import csv
 import io
+import re
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
@@ -13,6 +14,7 @@ from forerun.evaluation.likelihood import Ending
 from forerun.text.tokens import common_length
 
 _COLUMNS = ("sentence", "option1", "option2", "answer")
+_ANSWER = re.compile(r"([12])(?:[.,]0*)?")  # pandas and spreadsheets write 2.0 or 2,0
 _SHORT_TAIL = 3
 
 
@@ -37,7 +39,7 @@ class Question(NamedTuple):
 
 
 def read(text: str) -> list[Question]:
-    """Empty rows are passed over. A header may put the columns in any order."""
+    """Title rows and empty rows are passed over. A header may put the columns in any order."""
     rows = list(_rows(text))
     header = [cell.lower() for cell in rows[0][1]] if rows else []
     width, places = 5, [1, 2, 3, 4]
@@ -52,25 +54,35 @@ def read(text: str) -> list[Question]:
         sentence, first, second, answer = (cells[place] for place in places)
         if "_" not in sentence:
             raise InputError(f"line {line} has no _ for the choices in {sentence!r:.60}")
-        if answer not in ("1", "2"):
+        if not (number := _ANSWER.fullmatch(answer)):
             raise InputError(f"line {line} must have the answer 1 or 2, not {answer!r:.40}")
         if not (first and second):
             raise InputError(f"line {line} has an empty choice")
-        questions.append(Question(line, sentence, (first, second), int(answer) - 1))
+        questions.append(Question(line, sentence, (first, second), int(number[1]) - 1))
     return questions
 
 
 def _rows(text: str) -> Iterator[tuple[int, list[str]]]:
-    # The first field is an index or a column's name, so the first separator in the file is the right one.
-    separator = next((letter for letter in text if letter in ",;\t"), ",")
-    reader, line = csv.reader(io.StringIO(text, newline=None), delimiter=separator, skipinitialspace=True), 1
+    lines = io.StringIO(text, newline=None).readlines()
+    start = next((index for index, line in enumerate(lines) if not _is_title(line)), 0)
+    # Excel's first line may name the separator. Otherwise it follows the first field, an index or a column's name.
+    found = re.match(r'"?sep=([,;\t|])', text, re.IGNORECASE) or re.search(
+        r"([,;\t])", "".join(lines[start : start + 1])
+    )
+    reader, line = csv.reader(lines[start:], delimiter=found[1] if found else ",", skipinitialspace=True), start + 1
     try:
         for row in reader:
             if any(cells := [cell.strip() for cell in row]):
                 yield line, cells
-            line = reader.line_num + 1
+            line = start + reader.line_num + 1
     except csv.Error as error:
         raise InputError(f"line {line} is not valid CSV: {error}") from None
+
+
+def _is_title(line: str) -> bool:
+    """Whether it has too few fields for a header or a task, and no index that would make it a damaged task."""
+    fields = [field.strip() for field in re.split(r"[,;\t|]", re.sub(r'"[^"]*"', "text", line))]
+    return sum(map(bool, fields)) < len(_COLUMNS) and not fields[0].isdigit()
 
 
 def select(questions: list[Question], count: int) -> list[Question]:
