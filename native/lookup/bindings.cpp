@@ -56,9 +56,10 @@ class DraftBuffer {
 
 // Tiers that hold on to the memory, usually a mapped file, in which their static tier lies.
 struct OwningTiers {
-    OwningTiers(int64_t vocab_size, Buffer index, Table& dynamic)
+    OwningTiers(int64_t vocab_size, Buffer index, Table& dynamic, bool keep_unsaved)
         : body(std::move(index)),
-          tiers(checked_vocab_size(vocab_size), Index(view(body)), std::exchange(dynamic, Table(dynamic.max_bytes()))) {
+          tiers(checked_vocab_size(vocab_size), Index(view(body)), std::exchange(dynamic, Table(dynamic.max_bytes())),
+                keep_unsaved) {
         if (tiers.dynamic().id_limit() > tiers.vocab_size()) {
             throw ArgumentError("the dynamic tier holds ids outside the vocabulary");
         }
@@ -111,7 +112,8 @@ void bind_table(nb::module_& module) {
 
 void bind_tiers(nb::module_& module) {
     nb::class_<OwningTiers>(module, "Tiers")
-        .def(nb::init<int64_t, Buffer, Table&>())
+        .def(nb::init<int64_t, Buffer, Table&, bool>())
+        .def("take_unsaved", [](OwningTiers& owner) { return owner.tiers.take_unsaved(); })
         .def(
             "begin", [](OwningTiers& owner, size_t max_bytes) { return History(owner.tiers, max_bytes); },
             nb::keep_alive<0, 1>())

@@ -65,8 +65,9 @@ inline Token proposal(const Table& table, Key key, Threshold threshold, StaticFo
 
 }  // namespace
 
-Tiers::Tiers(uint32_t vocab_size, Index corpus, Table dynamic)
+Tiers::Tiers(uint32_t vocab_size, Index corpus, Table dynamic, bool keep_unsaved)
     : vocab_size_(vocab_size), corpus_(corpus), dynamic_(std::move(dynamic)) {
+    if (keep_unsaved) unsaved_.emplace(dynamic_.max_bytes());
     rebuild_filter();
 }
 
@@ -80,10 +81,16 @@ Record Tiers::static_followers(Key window) const {
 }
 
 void Tiers::learn(const Table& context) {
+    if (unsaved_) unsaved_->merge(context);
     const uint64_t forgotten = dynamic_.forgotten_keys();
     dynamic_.merge(context);
     if (dynamic_.forgotten_keys() != forgotten) return rebuild_filter();
     for (const Table::Entry& entry : context.entries()) mark_if_decisive(*dynamic_.find(entry.key));
+}
+
+Table Tiers::take_unsaved() {
+    Table empty(dynamic_.max_bytes());
+    return unsaved_ ? std::exchange(*unsaved_, std::move(empty)) : std::move(empty);
 }
 
 void Tiers::mark_if_decisive(const Table::Entry& entry) {

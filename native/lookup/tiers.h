@@ -2,6 +2,7 @@
 #pragma once
 
 #include <bitset>
+#include <optional>
 #include <span>
 
 #include "index.h"
@@ -15,7 +16,7 @@ inline constexpr size_t kLongestDraft = 1024;
 // to lie in the vocabulary.
 class Tiers {
   public:
-    Tiers(uint32_t vocab_size, Index corpus, Table dynamic);
+    Tiers(uint32_t vocab_size, Index corpus, Table dynamic, bool keep_unsaved);
 
     uint32_t vocab_size() const { return vocab_size_; }
     const Table& dynamic() const { return dynamic_; }
@@ -28,6 +29,8 @@ class Tiers {
     bool may_be_decisive(Key key) const { return decisive_[key.hash() >> (64 - kFilterBits)]; }
 
     void learn(const Table& context);
+    // What has been learned since the last call. Empty without `keep_unsaved`.
+    Table take_unsaved();
 
   private:
     // Few keys of the dynamic tier can ever draft. This filter stays in the CPU's cache, which the tier outgrows.
@@ -39,6 +42,7 @@ class Tiers {
     uint32_t vocab_size_;
     Index corpus_;
     Table dynamic_;
+    std::optional<Table> unsaved_;
     std::bitset<size_t{1} << kFilterBits> decisive_;
 };
 

@@ -43,8 +43,10 @@ class CorpusCounter:
     def table(self) -> Table: ...
 
 class Tiers:
-    def __init__(self, vocab_size: int, index_body: memoryview, dynamic: Table, /) -> None:
+    def __init__(self, vocab_size: int, index_body: memoryview, dynamic: Table, keep_unsaved: bool, /) -> None:
         """Queries `index_body` in place, and takes the content out of `dynamic`."""
+    def take_unsaved(self) -> Table:
+        """What has been learned since the last call. Empty without `keep_unsaved`."""
     def begin(self, max_bytes: int, /) -> History: ...
     @property
     def dynamic(self) -> Table: ...

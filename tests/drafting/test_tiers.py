@@ -3,6 +3,7 @@ import random
 import signal
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -166,6 +167,52 @@ def test_counts_survive_from_run_to_run_in_the_format_they_were_found_in(found_i
         expected = twin.merge(expected, twin.count(tokens))
     assert CacheFile(path).format == (found_in or Format.FORERUN)
     assert saved_counts(path) == expected
+
+
+def test_writers_of_one_file_keep_each_others_counts_and_count_nothing_twice(tmp_path):
+    path = twin.write(tmp_path / "dynamic", {(1,): {2: 5}})
+    writers = [Tiers(*VOCABULARY, dynamic=path) for _ in range(4)]
+
+    def learn_and_save(index):
+        for _ in range(3):
+            writers[index].begin([1, 2 + index]).finish()
+            writers[index].save()
+            writers[index].save()
+
+    with ThreadPoolExecutor(4) as pool:
+        list(pool.map(learn_and_save, range(4)))
+    assert saved_counts(path) == {(1,): {2: 8, 3: 3, 4: 3, 5: 3}}
+
+
+def test_processes_that_save_one_file_at_once_keep_all_counts(tmp_path):
+    script = """
+import pathlib, sys
+from forerun.drafting.tiers import Tiers
+tiers = Tiers(1000, b"test", dynamic=pathlib.Path(sys.argv[1]))
+print(flush=True)
+sys.stdin.read()
+for _ in range(20):
+    tiers.begin([1, 2]).finish()
+    tiers.save()
+"""
+    command = [sys.executable, "-c", script, tmp_path / "dynamic"]
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    with subprocess.Popen(command, **pipes) as first, subprocess.Popen(command, **pipes) as second:
+        assert first.stdout.readline() == second.stdout.readline() == b"\n"
+        first.stdin.close()
+        second.stdin.close()
+    assert saved_counts(tmp_path / "dynamic") == {(1,): {2: 40}}
+
+
+def test_counts_outlast_a_save_that_fails(tmp_path):
+    tiers = Tiers(*VOCABULARY, dynamic=(path := tmp_path / "dynamic"))
+    tiers.begin([1, 2]).finish()
+    path.write_bytes(b"not a cache")
+    with pytest.raises(ModelError):
+        tiers.save()
+    path.unlink()
+    tiers.save()
+    assert saved_counts(path) == {(1,): {2: 1}}
 
 
 def test_saving_through_a_link_updates_its_target(tmp_path):

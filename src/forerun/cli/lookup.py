@@ -6,6 +6,7 @@ import logging
 import sys
 import time
 from collections.abc import Iterator
+from contextlib import nullcontext
 from pathlib import Path
 
 from rich.console import Console
@@ -16,7 +17,15 @@ from forerun._lookup import Table
 from forerun.cli.foreign import add_foreign_options, add_idle_options
 from forerun.cli.options import add_model_option, at_least, rounded_context
 from forerun.cli.prompts import add_prompt_options, expand_escapes, read_prompt
-from forerun.drafting.cache_files import Format, Vocabulary, check_replaceable, destination, merge_caches, write_cache
+from forerun.drafting.cache_files import (
+    Format,
+    Vocabulary,
+    check_replaceable,
+    destination,
+    locked,
+    merge_caches,
+    write_cache,
+)
 from forerun.drafting.corpus import count_corpus, read_corpus
 from forerun.drafting.replay import replay
 from forerun.drafting.tiers import Tiers
@@ -102,7 +111,8 @@ def _create(args: argparse.Namespace) -> None:
 def _merge(args: argparse.Namespace) -> None:
     output = destination(args.output)
     check_replaceable(output)
-    _write(output, *merge_caches(args.inputs, _max_bytes(args)), args)
+    with locked(output) if output in map(Path.resolve, args.inputs) else nullcontext():  # a model may be adding to it
+        _write(output, *merge_caches(args.inputs, _max_bytes(args)), args)
 
 
 def _stats(args: argparse.Namespace) -> None:

@@ -151,6 +151,32 @@ def write_cache(path: Path, table: Table, vocabulary: Vocabulary, file_format: F
         raise ModelError(f"cannot write the n-gram cache {path}: {error.strerror}") from error
 
 
+def add_to_cache(path: Path, counts: Table, vocabulary: Vocabulary, max_bytes: int) -> None:
+    """Adds to what the file holds now, which another process may have written, and keeps its format."""
+    with locked(path):
+        if not path.exists():
+            write_cache(path, counts, vocabulary, Format.FORERUN)
+        elif counts:
+            file = CacheFile(path)
+            table, file_format = file.table(vocabulary, max_bytes), file.format
+            del file  # Windows does not replace a mapped file
+            table.merge(counts)
+            write_cache(path, table, vocabulary, file_format)
+
+
+@contextmanager
+def locked(path: Path) -> Iterator[None]:
+    """Keeps other writers, in any process, from changing the cache between a read and its replacement."""
+    from filelock import FileLock
+
+    try:
+        held = FileLock(path.with_name(f".{path.name}.lock")).acquire()
+    except OSError as error:
+        raise ModelError(f"cannot write the n-gram cache {path}: {error.strerror}") from error
+    with held:
+        yield
+
+
 def merge_caches(paths: Sequence[Path], max_bytes: int) -> tuple[Table, Vocabulary]:
     """Adds up the counts of one or more files. The result has the vocabulary of those that name one."""
     files = [CacheFile(path) for path in paths]

@@ -1,13 +1,14 @@
 """The three n-gram tiers: a request's own context, what earlier requests taught, and a corpus."""
 
 import logging
+import threading
 from collections.abc import Sequence
 from contextlib import nullcontext
 from pathlib import Path
 
 from forerun import _lookup
 from forerun._lookup import History, Table
-from forerun.drafting.cache_files import CacheFile, Format, Vocabulary, destination, naming, write_cache
+from forerun.drafting.cache_files import CacheFile, Vocabulary, add_to_cache, destination, naming
 
 __all__ = ["CONTEXT_BYTES", "DYNAMIC_BYTES", "History", "Tiers"]
 
@@ -21,7 +22,7 @@ _log = logging.getLogger(__name__)
 class Tiers:
     """The static and dynamic tiers, which all requests share. Each call on them is atomic, under the GIL.
 
-    `static` must exist. `dynamic` is read now if it exists, and is where `save` writes.
+    `static` must exist. `dynamic` is read now if it exists, and is what `save` adds to.
     """
 
     def __init__(
@@ -35,20 +36,19 @@ class Tiers:
         context_bytes: int = CONTEXT_BYTES,
     ) -> None:
         self._vocabulary = Vocabulary.of(vocab_size, fingerprint)
-        self._context_bytes = context_bytes
+        self._context_bytes, self._dynamic_bytes = context_bytes, dynamic_bytes
         self._path = destination(dynamic) if dynamic else None
-        self._format = Format.FORERUN
+        self._unsaved, self._saving = Table(dynamic_bytes), threading.Lock()  # the counts outlast a save that fails
 
         learned = Table(dynamic_bytes)
         if self._path and self._path.exists():
-            file = CacheFile(self._path)
-            self._format, learned = file.format, file.table(self._vocabulary, dynamic_bytes)
+            learned = CacheFile(self._path).table(self._vocabulary, dynamic_bytes)
             if learned.forgotten_keys:
                 _log.warning("%s exceeds the dynamic tier's cap: %d rare keys dropped", dynamic, learned.forgotten_keys)
 
         index = CacheFile(static).index(self._vocabulary) if static else memoryview(Table(0).pack_index())
         with naming(static) if static else nullcontext():
-            self._native = _lookup.Tiers(vocab_size, index, learned)
+            self._native = _lookup.Tiers(vocab_size, index, learned, self._path is not None)
 
     def begin(self, prompt: Sequence[int]) -> History:
         """One request's history, whose context tier knows `prompt` and nothing else."""
@@ -57,6 +57,9 @@ class Tiers:
         return history
 
     def save(self) -> None:
-        """Replaces the dynamic tier's file, if it has one, in the format that the file was found in."""
+        """Adds what has been learned since the last save to the dynamic tier's file, if it has one."""
         if self._path:
-            write_cache(self._path, self._native.dynamic, self._vocabulary, self._format)
+            with self._saving:
+                self._unsaved.merge(self._native.take_unsaved())
+                add_to_cache(self._path, self._unsaved, self._vocabulary, self._dynamic_bytes)
+                self._unsaved = Table(self._dynamic_bytes)
