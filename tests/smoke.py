@@ -13,8 +13,8 @@ from importlib.resources import files
 from pathlib import Path
 
 import numpy as np
+from gguf.vocab import bytes_to_unicode
 from safetensors.numpy import save_file
-from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 from forerun import _native
 
@@ -32,11 +32,13 @@ DATA = [
 
 
 def write_checkpoint(folder: Path) -> None:
-    tokens = [*sorted(pre_tokenizers.ByteLevel.alphabet()), "ĠĠ"]
-    tokenizer = Tokenizer(models.BPE({token: index for index, token in enumerate(tokens)}, [("Ġ", "Ġ")]))
-    tokenizer.pre_tokenizer, tokenizer.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
-    tokenizer.add_special_tokens(["</s>"])
-    tokenizer.save(str(folder / "tokenizer.json"))
+    tokens = [*sorted(bytes_to_unicode().values()), "ĠĠ"]
+    tokenizer = {
+        "model": {"type": "BPE", "vocab": {token: index for index, token in enumerate(tokens)}, "merges": ["Ġ Ġ"]},
+        "pre_tokenizer": {"type": "ByteLevel", "add_prefix_space": False},
+        "added_tokens": [{"id": len(tokens), "content": "</s>", "special": True}],
+    }
+    (folder / "tokenizer.json").write_text(json.dumps(tokenizer))
     config = {
         "architectures": ["LlamaForCausalLM"],
         "vocab_size": len(tokens) + 1,

@@ -4,6 +4,7 @@ import importlib
 from typing import TYPE_CHECKING
 
 from forerun.errors import CacheFullError, ContextOverflowError, ForerunError, InputError, ModelError
+from forerun.formats import dialects as _dialects
 
 if TYPE_CHECKING:
     from forerun.drafting.protocols import Drafter
@@ -20,6 +21,9 @@ __all__ = [
     "InputError",
     "ModelError",
 ]
+
+# `formats` lies below the architectures, yet every GGUFFile needs their repairs of other converters' files.
+_dialects.STANDARDIZERS.append(lambda file: importlib.import_module("forerun.models").standardize(file))
 
 if not TYPE_CHECKING:  # a type checker that saw __getattr__ would accept any misspelt name
 

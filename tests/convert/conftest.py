@@ -7,7 +7,6 @@ from safetensors.numpy import load_file, save_file
 from forerun.convert import convert
 from forerun.errors import ModelError
 from forerun.formats.gguf import GGUFFile
-from tests.checkpoints import make_checkpoint
 
 
 class Folder:
@@ -40,6 +39,8 @@ class Folder:
 
 @pytest.fixture(scope="session")
 def saved_llama(tmp_path_factory):
+    from tests.checkpoints import make_checkpoint  # transformers rules out tokenizers 1.x, which some tests run under
+
     path = tmp_path_factory.mktemp("llama")
     make_checkpoint(path, "llama")
     return path

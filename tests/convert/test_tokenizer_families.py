@@ -2,6 +2,7 @@
 
 import io
 import json
+import unicodedata
 
 import pytest
 import sentencepiece
@@ -12,7 +13,7 @@ from forerun.formats.gguf import GGUFFile
 from forerun.text import Tokenizer as GGUFTokenizer
 from tests.checkpoints import TEXT
 
-SAMPLE = "Hello there,  the other\n\n\n     engines ran 1234 é\u0316🦙<b> THE river's end "
+SAMPLE = "Hello there,  the other\n\n\n     engines ran 1234 é\u0316e\u0301\u212b🦙<b> THE river's end "
 GEMMA_SPECIALS = ["<pad>", "<eos>", "<bos>", "<unk>", "<mask>"]
 
 
@@ -46,9 +47,11 @@ def gemma():
     return tokenizer
 
 
-@pytest.mark.parametrize(("family", "model"), [("gemma3_text", "llama"), ("gemma4", "gemma4")])
+@pytest.mark.parametrize(("family", "model"), [("Gemma3", "llama"), ("Gemma4", "gemma4")])
 def test_gemma_gets_the_ids_of_transformers_and_llama_cpp(llama, forerun, llama_cpp, family, model):
-    replace_tokenizer(llama, theirs := gemma(), model_type=family)
+    replace_tokenizer(
+        llama, theirs := gemma(), architectures=[f"{family}ForCausalLM"], hidden_act=None, rope_parameters=None
+    )
     ours, text = converted(llama, forerun), SAMPLE + "<|turn> a<|channel>b<turn|>"
     ids = ours.encode(text, add_special=True)
     assert (ours.model, ids) == (model, theirs.encode(text))
@@ -76,7 +79,7 @@ def test_byte_level_families_convert_from_either_set_of_files(llama, forerun, na
     (llama.path / "merges.txt").write_text("\n".join(lines), "utf-8-sig", newline="\r\n")
     old = converted(llama, forerun)
     assert (old.file.metadata["tokenizer.ggml.pre"], old.encode(text)) == (rule, theirs.encode(text))
-    assert old.decode(old.encode(text)) == SAMPLE
+    assert old.decode(old.encode(text)) == (SAMPLE if name == "GPT2" else unicodedata.normalize("NFC", SAMPLE))
 
 
 @pytest.mark.parametrize(

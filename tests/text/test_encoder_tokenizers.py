@@ -3,12 +3,12 @@
 import json
 
 import pytest
-import tokenizers
 
 from forerun.cli import main
 from forerun.formats.gguf import GGUFFile
 from forerun.text import Tokenizer
 from tests.text.test_tokenizer import COMMON, RARE, jumble
+from tests.text.vocabularies import reference_encoder
 
 MODELS = ["sentence-transformers/all-MiniLM-L6-v2", "google/flan-t5-small"]
 
@@ -17,16 +17,13 @@ MODELS = ["sentence-transformers/all-MiniLM-L6-v2", "google/flan-t5-small"]
 def both(request, download, tmp_path_factory):
     folder, path = download(request.param), tmp_path_factory.mktemp("vocabulary") / "vocabulary.gguf"
     assert main(["convert", str(folder), "--outfile", str(path), "--vocab-only"]) == 0
-    theirs = tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json"))
-    theirs.no_padding()
-    theirs.no_truncation()
-    return Tokenizer(GGUFFile(path)), theirs
+    return Tokenizer(GGUFFile(path)), reference_encoder(folder / "tokenizer.json")
 
 
 def test_prose_gets_the_original_ids(both, shared_data):
     ours, theirs = both
     text = (shared_data / "wikitext-2" / "test.txt").read_text("utf-8")[:100_000].replace("<unk>", "").strip()
-    assert ours.encode(text, add_special=True) == theirs.encode(text).ids
+    assert ours.encode(text, add_special=True) == theirs(text)
 
 
 def test_odd_text_gets_the_original_ids(both):
@@ -34,7 +31,7 @@ def test_odd_text_gets_the_original_ids(both):
     ours, theirs = both
     left_out = ("</s>", "▁", "\u0301") if ours.model == "t5" else ()
     text = jumble([part for part in COMMON + RARE if part not in left_out]) + "a"
-    assert ours.encode(text, add_special=True) == theirs.encode(text).ids
+    assert ours.encode(text, add_special=True) == theirs(text)
 
 
 def test_llama_cpp_reads_our_vocabulary(both, llama_cpp):

@@ -1,5 +1,8 @@
+import json
+
 import pytest
 
+from forerun.convert.tokenizer_json import read_tokenizer_json
 from forerun.errors import ModelError
 from forerun.text.splitting import identify
 
@@ -26,6 +29,17 @@ def described(*steps, normalizer=None, **model):
     return {"normalizer": normalizer, "pre_tokenizer": {"type": "Sequence", "pretokenizers": [*steps]}, "model": model}
 
 
+@pytest.fixture
+def rule_of(tmp_path):
+    def read(description):
+        model = description.get("model", {}) | {"vocab": {"any": 0, "thing": 1, "anything": 2}}
+        (path := tmp_path / "tokenizer.json").write_text(json.dumps(description | {"model": model}))
+        spec = read_tokenizer_json(path)
+        return identify(spec.normalizers, spec.pre_tokenizers, whole_words=spec.ignore_merges)
+
+    return read
+
+
 @pytest.mark.parametrize(
     ("name", "description"),
     [
@@ -46,8 +60,8 @@ def described(*steps, normalizer=None, **model):
         ),
     ],
 )
-def test_a_rule_is_identified_by_its_steps(name, description):
-    assert identify(description) == name
+def test_a_rule_is_identified_by_its_steps(rule_of, name, description):
+    assert rule_of(description) == name
 
 
 @pytest.mark.parametrize(
@@ -62,6 +76,6 @@ def test_a_rule_is_identified_by_its_steps(name, description):
         ("has 7 among", described(7)),
     ],
 )
-def test_anything_else_is_refused(cause, description):
+def test_anything_else_is_refused(rule_of, cause, description):
     with pytest.raises(ModelError, match=cause):
-        identify(description)
+        rule_of(description)

@@ -1,5 +1,6 @@
 import json
 import random
+import unicodedata
 from itertools import chain, islice, repeat
 
 import pytest
@@ -11,6 +12,7 @@ from tokenizers.pre_tokenizers import Sequence, Split
 from forerun.errors import InputError, ModelError
 from forerun.text import TextStream
 from forerun.text import tokenizer as tokenizer_module
+from forerun.text.normalization import nfc
 from forerun.text.splitting import RULES, WordSplitter
 from tests.text.vocabularies import all_pairs, bpe, spm
 
@@ -57,6 +59,7 @@ def test_each_rule_cuts_where_llama_cpp_does(build, llama_cpp, tmp_path, name):
     assert_same_as_llama_cpp(llama_cpp, tokenizer, text, tmp_path)
 
 
+@pytest.mark.skipif(not hasattr(Sequence, "pre_tokenize_str"), reason="tokenizers 1.x does not show its words")
 @pytest.mark.parametrize("name", DISTINCT_RULES)
 def test_each_rule_cuts_where_the_tokenizers_library_does(name):
     text = jumble(COMMON + RARE)
@@ -119,8 +122,41 @@ def test_wordpiece_is_framed_and_takes_the_longest_match(build):
     assert [len(tokenizer.encode("ca" + "s" * count)) for count in (98, 99)] == [99, 1]  # BERT's limit on a word
 
 
-def test_a_byte_without_a_token_is_dropped_and_keeps_its_neighbours_apart(build):
-    assert spellings(build(bpe(without="x")), "axb ab") == ["a", "b", "Ġ", "ab"]
+def test_a_byte_without_a_token_is_unknown_and_keeps_its_neighbours_apart(build):
+    tokenizer = build(bpe(without="x", extra=["?!"], unknown_token_id=258))
+    assert spellings(tokenizer, "axb ab") == ["a", "?!", "b", "Ġ", "ab"]
+
+
+@pytest.mark.parametrize("model", ["gpt2", "llama", "gemma4", "bert", "t5"])
+def test_text_without_a_token_is_never_dropped_and_never_ends_the_text(build, model):
+    keys = {"tokens": ["a", "▁", "▁a", "Ġ", "aa"], "control": ["<unk>", "<s>", "</s>"], "model": model, "pre": "gpt-2"}
+    keys |= {"merges": ["a a"], "scores": [0.0] * 8, "bos_token_id": 6, "eos_token_id": 7}
+    assert "<unk>" in spellings(build(keys | {"unknown_token_id": 5}), "a x")
+    for unknown in [7] + [None] * (model in ("gpt2", "gemma4", "bert")):  # the others have a default
+        with pytest.raises(InputError, match="no token for 'x', and none for unknown text"):
+            build(keys | {"unknown_token_id": unknown}).encode("a x")
+
+
+@pytest.mark.parametrize(
+    ("keys", "expected"),
+    [
+        ({"pre": "qwen2"}, "\u00e9"),
+        ({"pre": "qwen2", "normalizer.nfc": False}, "e\u0301"),
+        ({"pre": "gpt-2"}, "e\u0301"),
+        ({"pre": "gpt-2", "normalizer.nfc": True}, "\u00e9"),
+        ({"pre": "gpt-2", "tokens": ["<|endoftext|>", "<|padding|>", *bpe()["tokens"]]}, "\u00e9"),
+    ],
+)
+def test_a_file_that_does_not_say_gets_the_normal_form_of_its_family(build, keys, expected):
+    tokenizer = build(bpe() | keys)
+    assert tokenizer.decode(tokenizer.encode("e\u0301")) == expected
+
+
+@given(
+    st.lists(st.sampled_from("\u0301\u0316\u0344\u0f73\u0338\u1ea1\u2260\u1100\u1161🦙" + 9 * "\u0323"), min_size=70)
+)
+def test_long_runs_of_marks_get_unicodes_normal_form(characters):
+    assert nfc(text := "a" + "".join(characters)) == unicodedata.normalize("NFC", text)
 
 
 def test_a_merge_that_makes_no_token_falls_back_to_bytes(build):

@@ -1,12 +1,22 @@
 """Writes small vocabulary-only GGUF files."""
 
 import itertools
+import json
 
 import gguf
+import tokenizers
 from gguf.vocab import bytes_to_unicode
 
 LETTERS = [letter for _, letter in sorted(bytes_to_unicode().items())]
 CONTROLS = ["<s>", "</s>", "<|im_start|>", "<|im_end|>"]
+
+
+def reference_encoder(path):
+    """What the installed `tokenizers` makes of a tokenizer.json, as a function from a text to its ids."""
+    description = json.loads(path.read_bytes()) | {"padding": None, "truncation": None}
+    tokenizer = tokenizers.Tokenizer.from_str(json.dumps(description))
+    tokenizer = tokenizer.compile() if hasattr(tokenizer, "compile") else tokenizer
+    return lambda text: tokenizer.encode(text).ids
 
 
 def write_vocabulary(

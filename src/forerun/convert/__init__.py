@@ -13,14 +13,10 @@ from forerun.convert.writing import parse_outtype, write_model
 from forerun.errors import ModelError
 from forerun.models import architectures
 from forerun.models.checkpoint import Checkpoint
-from forerun.models.settings import Config, Settings
+from forerun.models.settings import Config
+from forerun.models.vision import WRAPPERS, wrapped_model
 
 log = logging.getLogger(__name__)
-
-# These put a vision encoder before any text model, whose config leaves out what it shares with Llama 7B.
-_WRAPPERS = tuple(f"{name}ForConditionalGeneration" for name in ("Llava", "Idefics3", "SmolVLM"))
-_LLAMA_7B = {"vocab_size": 32000, "hidden_size": 4096, "intermediate_size": 11008}
-_LLAMA_7B |= {"num_hidden_layers": 32, "num_attention_heads": 32}
 
 
 def convert(source: Path, outfile: Path, outtype: str = "Q8_0") -> None:
@@ -43,7 +39,7 @@ def read_checkpoint(folder: Path, name: str, *, vocab_only: bool = False) -> Sou
 
     writer = new_writer(architecture, "model", name)
     add_metadata(writer, metadata)
-    add_vocabulary(writer, folder, config, checkpoint.settings.count("vocab_size"))
+    add_vocabulary(writer, folder, config, checkpoint)
     return Source(writer, tensors, files_in(folder), own_type(weights))
 
 
@@ -62,12 +58,11 @@ def find_architecture(config: Config) -> tuple[str, Checkpoint]:
     listed: Any = config.get("architectures")
     if not isinstance(listed, list) or not listed:
         raise ModelError("config.json does not list the model's class under 'architectures'")
-    if (class_name := str(listed[0])) in _WRAPPERS:
-        kind = Settings(config).section("text_config").get("model_type", "llama")
-        class_name, config = f"{str(kind).capitalize()}ForCausalLM", {**_LLAMA_7B, **config}
+    if (class_name := str(listed[0])) in WRAPPERS:
+        class_name, config = wrapped_model(config)
     if class_name not in known:
         raise ModelError(
-            f"unknown architecture {class_name!r}; forerun converts {', '.join(sorted([*known, *_WRAPPERS]))}"
+            f"unknown architecture {class_name!r}; forerun converts {', '.join(sorted([*known, *WRAPPERS]))}"
         )
     name, checkpoint = known[class_name]
     return name, checkpoint(config)

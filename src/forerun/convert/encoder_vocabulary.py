@@ -1,4 +1,4 @@
-"""The keys that describe a WordPiece or Unigram tokenizer, from the `tokenizers` library's account of it."""
+"""The keys that describe a WordPiece or Unigram tokenizer."""
 
 import base64
 import json
@@ -6,48 +6,40 @@ from typing import Any
 
 from gguf import GGUFWriter
 
+from forerun.convert.tokenizer_json import TokenizerSpec
 from forerun.errors import ModelError
 
 
-def steps(stage: Any) -> list[dict[str, Any]]:
-    """The steps of a normalizer or pre-tokenizer, with sequences flattened."""
-    if stage is None:
-        return []
-    if stage["type"] != "Sequence":
-        return [stage]
-    return [step for inner in stage.get("normalizers") or stage.get("pretokenizers", []) for step in steps(inner)]
-
-
-def add_wordpiece(writer: GGUFWriter, spec: dict[str, Any]) -> dict[int, str]:
+def add_wordpiece(writer: GGUFWriter, spec: TokenizerSpec) -> dict[int, str]:
     """Returns the spellings as GGUF has them, with a mark on the starts of words instead of on their continuations."""
     lowercase = strip_accents = False
-    for step in steps(spec["normalizer"]):
+    for step in spec.normalizers:
         match step["type"]:
             case "BertNormalizer":
-                lowercase = step["lowercase"]
-                strip_accents = lowercase if step["strip_accents"] is None else step["strip_accents"]
+                lowercase = bool(step.get("lowercase", True))
+                strip_accents = lowercase if step.get("strip_accents") is None else bool(step["strip_accents"])
             case "Lowercase":
                 lowercase = True
             case "StripAccents":
                 strip_accents = True
-            case kind if kind != "NFD":
+            case kind if kind not in ("NFD", "NFC"):
                 raise _unsupported("WordPiece", step)
-    if [step["type"] for step in steps(spec["pre_tokenizer"])] != ["BertPreTokenizer"]:
+    if [step["type"] for step in spec.pre_tokenizers] != ["BertPreTokenizer"]:
         raise ModelError("tokenizer.json holds a WordPiece model that does not split words as BERT does")
     writer.add_tokenizer_model("bert")
     writer.add_tokenizer_pre("default")
     writer.add_bool("tokenizer.ggml.normalizer.lowercase", lowercase)
     writer.add_bool("tokenizer.ggml.normalizer.strip_accents", strip_accents)
-    mark = spec["model"]["continuing_subword_prefix"]
+    mark = spec.continuation
     return {
         index: text.removeprefix(mark) if text.startswith(mark) and text != mark else "▁" + text
-        for text, index in spec["model"]["vocab"].items()
+        for index, text in spec.vocab.items()
     }
 
 
-def add_unigram(writer: GGUFWriter, spec: dict[str, Any]) -> None:
+def add_unigram(writer: GGUFWriter, spec: TokenizerSpec) -> None:
     charsmap, collapse, space_prefix = b"", False, None
-    for step in steps(spec["normalizer"]) + steps(spec["pre_tokenizer"]):
+    for step in spec.normalizers + spec.pre_tokenizers:
         match step:
             case {"type": "Precompiled"}:
                 charsmap = base64.b64decode(step["precompiled_charsmap"])
@@ -55,7 +47,7 @@ def add_unigram(writer: GGUFWriter, spec: dict[str, Any]) -> None:
                 collapse = True
             case {"type": "Metaspace", "replacement": "▁"}:
                 space_prefix = step["prepend_scheme"] != "never"
-            case _ if step["type"] != "Strip":  # which comes with collapsing, and that strips too
+            case _ if step["type"] not in ("NFC", "Strip"):  # Strip comes with collapsing, and that strips too
                 raise _unsupported("Unigram", step)
     if space_prefix is None:
         raise ModelError("tokenizer.json holds a Unigram model that does not spell spaces as ▁")

@@ -7,10 +7,10 @@ from pathlib import Path
 from typing import Any
 
 from gguf import GGUFWriter
-from tokenizers import Tokenizer
 
 from forerun.convert.folder import read_json, read_text
 from forerun.convert.tokenizer_files import spelling
+from forerun.convert.tokenizer_json import TokenizerSpec
 from forerun.errors import ModelError
 from forerun.models.settings import Config
 
@@ -30,14 +30,15 @@ _KINDS = {
 
 def add_special_tokens(
     writer: GGUFWriter,
-    tokenizer: Tokenizer | None,
+    tokenizer: TokenizerSpec | None,
     settings: Mapping[str, Any],
     config: Config,
     ids: Mapping[str, int],
     size: int,
 ) -> None:
     """`settings` is tokenizer_config.json, whose word counts before config.json's. `ids` maps spellings to tokens."""
-    automatic = _automatic_tokens(tokenizer) if tokenizer else {}
+    template = tokenizer.single if tokenizer and tokenizer.single else [None]
+    automatic = {kind: token for kind, token in (("bos", template[0]), ("eos", template[-1])) if token is not None}
     text_config = config["text_config"] if isinstance(config.get("text_config"), dict) else {}
     for kind, stored in _KINDS.items():
         named = ids.get(text) if (text := spelling(settings.get(f"{kind}_token"))) else None
@@ -57,20 +58,7 @@ def add_special_tokens(
         elif tokenizer:  # a "no" is written too, or the default of another model with the same splitting rule applies
             writer.add_bool(f"tokenizer.ggml.add_{kind}_token", kind in automatic)
     if tokenizer and "eos" in automatic:
-        pair = tokenizer.encode("a", "a").ids
-        writer.add_bool("tokenizer.ggml.add_sep_token", (automatic["eos"],) * 2 in pairwise(pair))  # as in RoBERTa
-
-
-def _automatic_tokens(tokenizer: Tokenizer) -> dict[str, int]:
-    """What the post-processor puts before and after a text. Running it covers every way to write one."""
-    tokenizer.no_padding()
-    tokenizer.no_truncation()
-    try:
-        encoding = tokenizer.encode("a")
-    except Exception as error:  # the library raises nothing more specific; here, the unknown token is missing
-        raise ModelError(f"tokenizer.json is not a valid tokenizer: {error}") from error
-    ends = {"bos": 0, "eos": -1} if encoding.ids else {}
-    return {kind: encoding.ids[end] for kind, end in ends.items() if encoding.special_tokens_mask[end]}
+        writer.add_bool("tokenizer.ggml.add_sep_token", (automatic["eos"],) * 2 in pairwise(tokenizer.pair))
 
 
 def add_chat_template(writer: GGUFWriter, folder: Path, settings: Mapping[str, Any]) -> None:

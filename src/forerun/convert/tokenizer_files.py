@@ -1,20 +1,17 @@
-"""A checkpoint's tokenizer as the `tokenizers` library sees it, from today's files or from the ones before them."""
+"""A checkpoint's tokenizer, from today's files or from the ones before them."""
 
-import base64
-import json
-import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 from google.protobuf.message import DecodeError
+from pydantic import NonNegativeInt, TypeAdapter, ValidationError
 from sentencepiece.sentencepiece_model_pb2 import ModelProto  # type: ignore[attr-defined]
-from tokenizers import Regex, Tokenizer, models, pre_tokenizers
 
 from forerun.convert import encoder_files
 from forerun.convert.folder import read_json, read_text, require
+from forerun.convert.tokenizer_json import TokenizerSpec, first_fault, read_tokenizer_json
 from forerun.errors import ModelError
-from forerun.models.settings import Config
 from forerun.text.charsmap import is_sound
 from forerun.text.splitting import RULES
 
@@ -27,8 +24,7 @@ _RULE_OF_CLASS = {
     "Qwen3_5": "qwen35",
     "Roberta": "gpt-2",
 }
-_CLASS_OF_MODEL = {"qwen2": "Qwen2", "qwen3": "Qwen2", "qwen3_moe": "Qwen2", "roberta": "Roberta"}
-_CHARSMAP = re.compile(r'"precompiled_charsmap"\s*:\s*("[^"]*"|\w*)')
+_CLASSES_WITH_NFC = ("GPTNeoX", "Qwen2", "Qwen3_5")
 
 
 def read_settings(folder: Path) -> dict[str, Any]:
@@ -44,36 +40,30 @@ def spelling(entry: object) -> str | None:
     return text if isinstance(text, str) else None
 
 
-def load_tokenizer(folder: Path, settings: dict[str, Any], config: Config) -> Tokenizer | None:
-    """None if there is no tokenizer, or only tokenizer.model."""
-    if (folder / "tokenizer.json").exists():
-        text = read_text(folder / "tokenizer.json")
-        if not all(map(_holds_charsmap, _CHARSMAP.findall(text))):  # the library would panic
-            raise ModelError("tokenizer.json has a damaged precompiled_charsmap")
-        try:
-            return Tokenizer.from_str(text)
-        except Exception as error:  # the library raises nothing more specific
-            raise ModelError(f"tokenizer.json is not a valid tokenizer: {error}") from error
+def load_tokenizer(folder: Path, settings: dict[str, Any], usual_class: str) -> TokenizerSpec | None:
+    """None if there is no tokenizer, or only tokenizer.model. `usual_class` is the architecture's tokenizer class."""
+    if (path := folder / "tokenizer.json").exists():
+        return read_tokenizer_json(path)
     if (folder / "tokenizer.model").exists():
         return None
     if (folder / "vocab.json").exists():
-        return _from_merges(folder, settings, config)
+        return _from_merges(folder, settings, usual_class)
     if (path := folder / "vocab.txt").exists():
         return encoder_files.from_word_list(path, settings, _spelled(encoder_files.BERT_SPECIALS, settings))
     if (path := folder / "spiece.model").exists():
         return encoder_files.from_t5_pieces(read_sentencepiece(path), settings)
     if (path := folder / "sentencepiece.bpe.model").exists():
-        if config.get("model_type") == "camembert":
+        if usual_class == "Camembert":
             raise ModelError("the checkpoint has no tokenizer.json, which CamemBERT needs for its order of tokens")
         return encoder_files.from_xlm_roberta_pieces(read_sentencepiece(path))
     return None
 
 
-def with_usual_specials(settings: dict[str, Any], config: Config, kind: str | None) -> dict[str, Any]:
+def with_usual_specials(settings: dict[str, Any], usual_class: str, kind: str | None) -> dict[str, Any]:
     """The settings, and the special tokens that transformers assumes for the family. `kind` is the model's type."""
     if kind == "WordPiece":
         usual = encoder_files.BERT_SPECIALS
-    elif str(config.get("model_type")).endswith(("roberta", "camembert")):
+    elif usual_class in ("Roberta", "Camembert"):
         usual = encoder_files.ROBERTA_SPECIALS
     else:
         usual = encoder_files.T5_SPECIALS if kind == "Unigram" else {}
@@ -98,38 +88,34 @@ def _spelled(usual: dict[str, str], settings: dict[str, Any]) -> dict[str, str]:
     return {kind: spelling(settings.get(f"{kind}_token")) or text for kind, text in usual.items()}
 
 
-def _holds_charsmap(literal: str) -> bool:
+def _from_merges(folder: Path, settings: dict[str, Any], usual_class: str) -> TokenizerSpec:
     try:
-        return is_sound(base64.b64decode(json.loads(literal), validate=True))
-    except (TypeError, ValueError):
-        return False
+        ids = TypeAdapter(dict[str, NonNegativeInt]).validate_json(read_text(folder / "vocab.json"))
+        spec = TokenizerSpec("BPE", {index: text for text, index in ids.items()})
+        spec.merges = list(_merges(folder / "merges.txt"))
+        spec.check_merges()
+    except ValueError as error:
+        cause = first_fault(error) if isinstance(error, ValidationError) else error
+        raise ModelError(f"vocab.json and merges.txt are not a valid tokenizer: {cause}") from None
 
-
-def _from_merges(folder: Path, settings: dict[str, Any], config: Config) -> Tokenizer:
-    vocabulary = read_json(folder / "vocab.json")
-    merges = list(_merges(folder / "merges.txt"))
-    try:
-        tokenizer = Tokenizer(models.BPE(vocabulary, merges))
-    except Exception as error:
-        raise ModelError(f"vocab.json and merges.txt are not a valid tokenizer: {error}") from error
-
-    kind = settings.get("tokenizer_class") or _CLASS_OF_MODEL.get(str(config.get("model_type")), "GPT2")
+    kind = settings.get("tokenizer_class") or usual_class
     family = str(kind).removesuffix("Fast").removesuffix("Tokenizer")
     rule = _RULE_OF_CLASS.get(family)
     if rule is None:
         raise ModelError(f"the checkpoint has no tokenizer.json, and forerun does not know how a {kind} splits words")
-    splits = [pre_tokenizers.Split(Regex(pattern), "isolated") for pattern in RULES[rule].patterns]
-    to_bytes = pre_tokenizers.ByteLevel(add_prefix_space=bool(settings.get("add_prefix_space")), use_regex=False)
-    tokenizer.pre_tokenizer = pre_tokenizers.Sequence([*splits, to_bytes])
+    spec.normalizers = [{"type": "NFC"}] * (family in _CLASSES_WITH_NFC)
+    splits = [{"type": "Split", "pattern": {"Regex": regex}, "behavior": "Isolated"} for regex in RULES[rule].patterns]
+    to_bytes = {"type": "ByteLevel", "add_prefix_space": bool(settings.get("add_prefix_space")), "use_regex": False}
+    spec.pre_tokenizers = [*splits, to_bytes]
 
     if family == "Roberta":
-        encoder_files.frame_as_roberta(tokenizer)
-        settings = with_usual_specials(settings, {"model_type": "roberta"}, None)
+        encoder_files.frame_as_roberta(spec)
+        settings = with_usual_specials(settings, family, None)
     further = settings.get("additional_special_tokens")
     named = [value for key, value in settings.items() if key.endswith("_token")]
     specials = map(spelling, [*named, *(further if isinstance(further, list) else ()), "<|endoftext|>"])
-    tokenizer.add_special_tokens([text for text in specials if text in vocabulary])
-    return tokenizer
+    spec.add_special_tokens(list(filter(None, specials)))
+    return spec
 
 
 def _merges(path: Path) -> Iterator[tuple[str, str]]:

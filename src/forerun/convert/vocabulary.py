@@ -1,6 +1,5 @@
 """A checkpoint's tokenizer, as GGUF's list of tokens."""
 
-import json
 import logging
 import re
 from dataclasses import dataclass
@@ -9,11 +8,13 @@ from typing import Any
 
 from gguf import GGUFWriter, TokenType
 
-from forerun.convert.encoder_vocabulary import add_unigram, add_wordpiece, steps
+from forerun.convert.encoder_vocabulary import add_unigram, add_wordpiece
 from forerun.convert.folder import read_json
 from forerun.convert.special import add_chat_template, add_special_tokens
 from forerun.convert.tokenizer_files import load_tokenizer, read_sentencepiece, read_settings, with_usual_specials
+from forerun.convert.tokenizer_json import TokenizerSpec
 from forerun.errors import ModelError
+from forerun.models.checkpoint import Checkpoint
 from forerun.models.settings import Config
 from forerun.text.splitting import identify
 
@@ -21,7 +22,7 @@ log = logging.getLogger(__name__)
 
 # Many checkpoints forget to mark their control tokens as special.
 _CONTROL_SPELLING = re.compile(r"<\|.*\|>|<｜.*｜>|<unused.*>|<pad>|<mask>|<2mass>|\[@BOS@]")
-# Gemma 4 calls these special, but a reply cannot be understood without them.
+# Their checkpoints call these special, but a reply cannot be understood without them.
 _VISIBLE = {"<|channel>", "<channel|>", "<|tool_call>", "<tool_call|>", "<|tool_response>", "<tool_response|>", '<|"|>'}
 _PLAIN_TYPES = (TokenType.NORMAL, TokenType.USER_DEFINED)
 _BYTE_SPELLING = re.compile(r"<0x[0-9A-F]{2}>")
@@ -34,40 +35,21 @@ class _Token:
     score: float = 0.0
 
 
-def add_vocabulary(writer: GGUFWriter, folder: Path, config: Config, size: int) -> None:
-    """Adds every tokenizer key. The list is padded to `size`, the number of rows in the embedding."""
-    settings = read_settings(folder)
-    tokenizer = load_tokenizer(folder, settings, config)
-    spec = json.loads(tokenizer.to_str()) if tokenizer else {}  # the library's own output, so no field is missing
-    model = spec.get("model", {})
-    byte_level = model.get("type") == "BPE" and not model["byte_fallback"] and _has_step(spec, "ByteLevel")
-    byte_fallback = model.get("type") == "BPE" and model["byte_fallback"]
-    wordpiece = model.get("type") == "WordPiece"
-    settings = with_usual_specials(settings, config, model.get("type"))
-    if wordpiece:
-        tokens = {index: _Token(text, TokenType.NORMAL) for index, text in add_wordpiece(writer, spec).items()}
-    elif model.get("type") == "Unigram":
-        tokens = _add_unigram(writer, spec)
-    elif byte_level:
-        tokens = _add_byte_level(writer, spec)
-    elif byte_fallback and str(config.get("model_type")).startswith("gemma4"):
-        tokens = _add_gemma4(writer, spec)
-    elif (folder / "tokenizer.model").exists():
-        tokens = _add_sentencepiece(writer, folder / "tokenizer.model", settings)
-    elif byte_fallback:
-        tokens = _add_byte_fallback(writer, spec)
-    elif tokenizer:
-        raise ModelError(f"tokenizer.json holds a {model['type']} model that is neither byte-level nor byte-fallback")
-    else:
-        raise ModelError(
-            "the checkpoint has neither tokenizer.json nor tokenizer.model, nor vocab.json with merges.txt,"
-            " vocab.txt, spiece.model or sentencepiece.bpe.model"
-        )
+def add_vocabulary(writer: GGUFWriter, folder: Path, config: Config, checkpoint: Checkpoint) -> None:
+    """Adds every tokenizer key. The list is padded to the number of rows in the embedding."""
+    settings, size = read_settings(folder), checkpoint.settings.count("vocab_size")
+    spec = load_tokenizer(folder, settings, checkpoint.tokenizer_class)
+    kind, byte_level = spec.kind if spec else None, spec is not None and _is_byte_level(spec)
+    settings = with_usual_specials(settings, checkpoint.tokenizer_class, kind)
+    tokens = _add_model(writer, folder, spec, settings, checkpoint)
+    nfc = spec is not None and any(step["type"] == "NFC" for step in spec.normalizers)
+    if nfc or byte_level:  # a "no" is written too, or the default of the splitting rule applies
+        writer.add_bool("tokenizer.ggml.normalizer.nfc", nfc)
     if (count := max(tokens, default=-1) + 1) > size:
         raise ModelError(f"the tokenizer has {count} tokens, but the model has room for {size}")
 
     added = _added_tokens(folder, settings, spec)
-    scored = not (byte_level or wordpiece)
+    scored = not (byte_level or kind == "WordPiece")
     if scored and (beyond := sorted(added.keys() - tokens.keys())) != [*range(count, count + len(beyond))]:
         raise ModelError(f"added SentencePiece tokens must be numbered consecutively from {count}")
     for index, token in added.items():
@@ -88,41 +70,67 @@ def add_vocabulary(writer: GGUFWriter, folder: Path, config: Config, size: int) 
     if isinstance(clean_spaces := settings.get("clean_up_tokenization_spaces"), bool):
         writer.add_bool("tokenizer.ggml.clean_spaces", clean_spaces)
     named = {token.text: index for index, token in sorted((tokens | added).items(), reverse=True)}  # the first id wins
-    add_special_tokens(writer, tokenizer, settings, config, named, size)
+    add_special_tokens(writer, spec, settings, config, named, size)
     add_chat_template(writer, folder, settings)
 
 
-def _has_step(spec: dict[str, Any], kind: str) -> bool:
-    return any(step["type"] == kind for step in steps(spec["pre_tokenizer"]))
+def _add_model(
+    writer: GGUFWriter, folder: Path, spec: TokenizerSpec | None, settings: dict[str, Any], checkpoint: Checkpoint
+) -> dict[int, _Token]:
+    """Adds the keys of the tokenizer's algorithm, and returns its own tokens."""
+    match spec:
+        case TokenizerSpec(kind="WordPiece"):
+            return {index: _Token(text, TokenType.NORMAL) for index, text in add_wordpiece(writer, spec).items()}
+        case TokenizerSpec(kind="Unigram"):
+            return _add_unigram(writer, spec)
+        case TokenizerSpec() if _is_byte_level(spec):
+            return _add_byte_level(writer, spec)
+        case TokenizerSpec(kind="BPE", byte_fallback=True) if checkpoint.byte_fallback_model == "gemma4":
+            return _add_merge_list(writer, spec)
+        case _ if (folder / "tokenizer.model").exists():
+            return _add_sentencepiece(writer, folder / "tokenizer.model", settings)
+        case TokenizerSpec(kind="BPE", byte_fallback=True):
+            return _add_byte_fallback(writer, spec)
+        case TokenizerSpec():
+            raise ModelError(f"tokenizer.json holds a {spec.kind} model that is neither byte-level nor byte-fallback")
+    raise ModelError(
+        "the checkpoint has neither tokenizer.json nor tokenizer.model, nor vocab.json with merges.txt,"
+        " vocab.txt, spiece.model or sentencepiece.bpe.model"
+    )
 
 
-def _add_byte_level(writer: GGUFWriter, spec: dict[str, Any]) -> dict[int, _Token]:
+def _is_byte_level(spec: TokenizerSpec) -> bool:
+    has_step = any(step["type"] == "ByteLevel" for step in spec.pre_tokenizers)
+    return spec.kind == "BPE" and not spec.byte_fallback and has_step
+
+
+def _add_byte_level(writer: GGUFWriter, spec: TokenizerSpec) -> dict[int, _Token]:
     writer.add_tokenizer_model("gpt2")
-    writer.add_tokenizer_pre(identify(spec))
+    writer.add_tokenizer_pre(identify(spec.normalizers, spec.pre_tokenizers, whole_words=spec.ignore_merges))
     _add_merges(writer, spec)
-    return {index: _Token(text, TokenType.NORMAL) for text, index in spec["model"]["vocab"].items()}
+    return {index: _Token(text, TokenType.NORMAL) for index, text in spec.vocab.items()}
 
 
-def _add_unigram(writer: GGUFWriter, spec: dict[str, Any]) -> dict[int, _Token]:
+def _add_unigram(writer: GGUFWriter, spec: TokenizerSpec) -> dict[int, _Token]:
     add_unigram(writer, spec)
     tokens = {}
-    for index, (text, score) in enumerate(spec["model"]["vocab"]):
-        kind = TokenType.BYTE if spec["model"]["byte_fallback"] and _BYTE_SPELLING.fullmatch(text) else TokenType.NORMAL
-        tokens[index] = _Token(text, TokenType.UNKNOWN if index == spec["model"]["unk_id"] else kind, score)
+    for index, text in spec.vocab.items():
+        kind = TokenType.BYTE if spec.byte_fallback and _BYTE_SPELLING.fullmatch(text) else TokenType.NORMAL
+        tokens[index] = _Token(text, TokenType.UNKNOWN if text == spec.unknown else kind, spec.scores[index])
     return tokens
 
 
-def _add_gemma4(writer: GGUFWriter, spec: dict[str, Any]) -> dict[int, _Token]:
+def _add_merge_list(writer: GGUFWriter, spec: TokenizerSpec) -> dict[int, _Token]:
     writer.add_tokenizer_model("gemma4")
     writer.add_add_space_prefix(False)
     _add_merges(writer, spec)
     return _scored_by_merges(spec)
 
 
-def _add_merges(writer: GGUFWriter, spec: dict[str, Any]) -> None:
-    if not spec["model"]["merges"]:
+def _add_merges(writer: GGUFWriter, spec: TokenizerSpec) -> None:
+    if not spec.merges:
         raise ModelError("the tokenizer lists no merges")
-    writer.add_token_merges([" ".join(pair) for pair in spec["model"]["merges"]])
+    writer.add_token_merges([" ".join(pair) for pair in spec.merges])
 
 
 def _add_sentencepiece(writer: GGUFWriter, path: Path, settings: dict[str, Any]) -> dict[int, _Token]:
@@ -138,22 +146,22 @@ def _add_sentencepiece(writer: GGUFWriter, path: Path, settings: dict[str, Any])
     return tokens
 
 
-def _add_byte_fallback(writer: GGUFWriter, spec: dict[str, Any]) -> dict[int, _Token]:
+def _add_byte_fallback(writer: GGUFWriter, spec: TokenizerSpec) -> dict[int, _Token]:
     """A SentencePiece model that survives only as merges."""
-    stages = steps(spec["normalizer"]) + steps(spec["pre_tokenizer"])
+    stages = spec.normalizers + spec.pre_tokenizers
     space_prefix = any(step["type"] == "Prepend" or step.get("prepend_scheme", "never") != "never" for step in stages)
     _declare_sentencepiece(writer, space_prefix)
     return _scored_by_merges(spec)
 
 
-def _scored_by_merges(spec: dict[str, Any]) -> dict[int, _Token]:
+def _scored_by_merges(spec: TokenizerSpec) -> dict[int, _Token]:
     """Scoring each piece by its merge's rank keeps their order."""
-    merges = spec["model"]["merges"]
+    merges = spec.merges
     ranks = {left + right: rank for rank, (left, right) in reversed(list(enumerate(merges)))}
     tokens = {}
-    for text, index in spec["model"]["vocab"].items():
+    for index, text in spec.vocab.items():
         kind = TokenType.BYTE if _BYTE_SPELLING.fullmatch(text) else TokenType.NORMAL
-        if text == spec["model"]["unk_token"]:
+        if text == spec.unknown:
             kind = TokenType.UNKNOWN
         tokens[index] = _Token(text, kind, -float(ranks.get(text, len(merges))))
     return tokens
@@ -165,12 +173,12 @@ def _declare_sentencepiece(writer: GGUFWriter, space_prefix: bool) -> None:
     writer.add_add_space_prefix(space_prefix)
 
 
-def _added_tokens(folder: Path, settings: dict[str, Any], spec: dict[str, Any]) -> dict[int, _Token]:
+def _added_tokens(folder: Path, settings: dict[str, Any], spec: TokenizerSpec | None) -> dict[int, _Token]:
     """The tokens that are matched whole. Three files may list them, and the later ones say more."""
     listed = read_json(folder / "added_tokens.json", optional=True)
     try:
         entries = {int(index): {"content": text} for text, index in listed.items()}
-        entries |= {entry["id"]: entry for entry in spec.get("added_tokens", [])}
+        entries |= spec.added if spec else {}
         entries |= {int(index): entry for index, entry in (settings.get("added_tokens_decoder") or {}).items()}
         tokens = {}
         for index, entry in entries.items():

@@ -12,7 +12,7 @@ from gguf import GGMLQuantizationType, dequantize
 from numpy.typing import NDArray
 
 from forerun.errors import ModelError
-from forerun.formats.dialects import standardise
+from forerun.formats.dialects import standardize
 from forerun.formats.gguf_header import Header, TensorEntry, read_header
 
 T = TypeVar("T")
@@ -86,7 +86,7 @@ class GGUFFile:
         if (count := self.get("split.count", int, 1)) > 1:
             self._add_shards(count)
         if not as_written:
-            standardise(self)
+            standardize(self)
 
     @property
     def architecture(self) -> str:

@@ -21,6 +21,14 @@ def architectures() -> dict[str, type[Architecture]]:
     }
 
 
+def standardize(file: GGUFFile) -> None:
+    """Lets the architectures that know a file restate it. `GGUFFile` calls this as it opens one."""
+    own = file.get("general.architecture", str, "")
+    for name, architecture in architectures().items():
+        if name == own or architecture.is_relative(file):
+            architecture.standardize(file)
+
+
 def load(file: GGUFFile, adjustments: Adjustments | None = None, n_ctx: int = 0) -> Architecture:
     """`n_ctx` is the context that it will run with, or 0 for its own. Only LongRoPE depends on that."""
     known = architectures()

@@ -10,7 +10,7 @@ from forerun.graph.ops import Function, Op, Rotation
 from forerun.models.blocks import Block
 from forerun.models.classic import Classic, ClassicCheckpoint
 from forerun.models.lazy import Lazy
-from forerun.models.settings import Metadata
+from forerun.models.settings import Config, Metadata
 
 _UNUSED = re.compile(r"(cls|lm_head)\..*|vocab_.*|.*\.(position|token_type)_ids")
 
@@ -38,6 +38,11 @@ class BertCheckpoint(ClassicCheckpoint):
         **dict.fromkeys(("classifier", "classifier.out_proj"), "cls.output"),
     }
     defaults = {"tie_word_embeddings": True, "rms_norm_eps": 1e-12}
+
+    def __init__(self, config: Config) -> None:
+        super().__init__(config)
+        if (kind := str(config.get("model_type"))).endswith(("roberta", "camembert")):
+            self.tokenizer_class = "Camembert" if kind == "camembert" else "Roberta"
 
     @property
     def _skipped_positions(self) -> int:

@@ -18,6 +18,7 @@ from forerun.models.adapters import loras, steering
 from forerun.models.adjustments import Adjustments
 from forerun.models.checkpoint import Checkpoint
 from forerun.models.parameters import Parameters
+from forerun.models.quant_mix import QuantMix
 from forerun.models.rope import Sections, alibi_slopes, rotation, with_parts
 
 
@@ -45,6 +46,16 @@ class Architecture:
     window_period = 0  # every layer of this many, the last, has no window; 0 for none
     truncate_yarn = True
     rope_sections: Sections = None  # how rope's pairs are shared out among the parts of a position
+    quant_mix = QuantMix()
+
+    @staticmethod
+    def standardize(file: GGUFFile) -> None:
+        """Restates, in memory, a file of Ollama or of an early converter. It may hold only a vocabulary."""
+
+    @staticmethod
+    def is_relative(file: GGUFFile) -> bool:
+        """Whether a file of another architecture needs this one's `standardize` too."""
+        return False
 
     def __init__(self, file: GGUFFile, adjustments: Adjustments | None = None, n_ctx: int = 0) -> None:
         adjustments = adjustments or Adjustments()

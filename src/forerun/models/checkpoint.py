@@ -63,6 +63,8 @@ class Checkpoint:
     interleave_rope = False  # the GGUF rotates neighbouring dimensions, where transformers pairs two halves
     partial_rope = False
     layer_norm = False  # in place of RMS norm
+    tokenizer_class = "GPT2"  # transformers' name for it, where tokenizer_config.json gives none
+    byte_fallback_model = "llama"  # the `tokenizer.ggml.model` for BPE with byte fallback
 
     def __init__(self, config: Config) -> None:
         if isinstance(text := config.get("text_config"), dict):

@@ -3,6 +3,7 @@
 from forerun.graph.ops import Function, Op
 from forerun.models.blocks import Block
 from forerun.models.classic import MEGATRON_NAMES, Classic, ClassicCheckpoint
+from forerun.models.quant_mix import QuantMix
 from forerun.models.settings import Metadata
 
 
@@ -26,6 +27,13 @@ class FalconCheckpoint(ClassicCheckpoint):
 class Falcon(Classic):
     checkpoint = FalconCheckpoint
     activation = Function("exact_gelu")
+    quant_mix = QuantMix(
+        output="Q8_0",
+        attention_output={"Q3_K_L": "Q4_K"},
+        down={"Q2_K": "Q3_K", "Q3_K_L": "Q4_K"},
+        favoured_down={"Q3_K_M": "Q4_K", "Q4_K_M": "Q5_K", "Q5_K_M": "Q6_K"},
+        early_down={"Q2_K_S": "Q4_K", "Q4_K_S": "Q4_K"},
+    )
 
     def layer(self, block: Block, x: Op) -> Op:
         normed = self.norm(f"{block}.attn_norm", x)

@@ -4,6 +4,8 @@ from typing import ClassVar
 
 import numpy as np
 
+from forerun.formats.dialects import supply_defaults
+from forerun.formats.gguf import GGUFFile
 from forerun.graph import ops
 from forerun.graph.ops import Function, Op
 from forerun.models.blocks import Architecture, Block
@@ -12,7 +14,7 @@ from forerun.models.lazy import Lazy
 from forerun.models.settings import Metadata
 
 GEMMA_DEFAULTS = {"tie_word_embeddings": True, "head_dim": 256, "sliding_window": 4096, "query_pre_attn_scalar": 256}
-_CAPS = {"attn_logit_softcapping": 50, "final_logit_softcapping": 30}
+_CAPS = {"attn_logit_softcapping": 50.0, "final_logit_softcapping": 30.0}
 
 
 class Gemma2Checkpoint(Checkpoint):
@@ -43,6 +45,11 @@ class Gemma2(Architecture):
     activation = Function("gelu")
     window_period = 2
     largest_layers = 46  # of the 27B model, whose scale differs and is not in llama.cpp's files
+
+    @staticmethod
+    def standardize(file: GGUFFile) -> None:
+        if "gemma2.attention.sliding_window" not in file.metadata:  # one of the first files
+            supply_defaults(file, {"attention.sliding_window": 4096, **_CAPS})
 
     def embed(self) -> Op:
         return ops.Embed(self.table, self.width**0.5)

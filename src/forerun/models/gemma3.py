@@ -2,12 +2,16 @@
 
 from typing import ClassVar
 
+from forerun.formats.dialects import supply_defaults
+from forerun.formats.gguf import GGUFFile
 from forerun.graph.ops import Rotation
 from forerun.models.blocks import Block
 from forerun.models.gemma2 import GEMMA_DEFAULTS, Gemma2, Gemma2Checkpoint
 from forerun.models.rope import window_rotation
 from forerun.models.rope_settings import rope_settings
 from forerun.models.settings import Metadata
+
+_SIGNS_OF_OLLAMA = ("gemma3.rope.local.freq_base", "gemma3.vision.block_count", "gemma3.mm.tokens_per_image")
 
 
 class Gemma3Checkpoint(Gemma2Checkpoint):
@@ -35,6 +39,23 @@ class Gemma3(Gemma2):
     window_period = 6
     largest_layers = 62
     _window_rotation: Rotation | None = None
+
+    @staticmethod
+    def standardize(file: GGUFFile) -> None:
+        if "gemma3.rope.freq_base" in file.metadata and not file.metadata.keys() & _SIGNS_OF_OLLAMA:
+            return
+        bases = {
+            "rope.freq_base": file.get("gemma3.rope.global.freq_base", float, 1e6),
+            "rope.freq_base_swa": file.get("gemma3.rope.local.freq_base", float, 1e4),
+        }
+        supply_defaults(file, {**bases, "attention.layer_norm_rms_epsilon": 1e-6})
+        sees_images = any(name.startswith("v.") for name in file.tensors)
+        if sees_images or file.get("gemma3.context_length", int, 0) >= 131072:  # the sizes from 4B on
+            supply_defaults(file, {"rope.scaling.factor": 8.0})
+        file.metadata.setdefault("tokenizer.ggml.add_space_prefix", False)
+        tokens, table = file.get("tokenizer.ggml.tokens", list, []), file.tensors.get("token_embd.weight")
+        if table and table.shape[:1] == (len(tokens) - 1,):  # the last stands for an image, and has no row
+            tokens.pop()
 
     def rotation(self, block: Block) -> Rotation | None:
         if not block.window:

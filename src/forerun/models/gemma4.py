@@ -5,6 +5,8 @@ from functools import cached_property
 
 import numpy as np
 
+from forerun.formats.dialects import rename_tensors
+from forerun.formats.gguf import GGUFFile
 from forerun.graph import ops
 from forerun.graph.ops import Op
 from forerun.models.blocks import Block
@@ -15,6 +17,12 @@ from forerun.models.gemma4_checkpoint import Gemma4Checkpoint
 class Gemma4(Gemma3):
     checkpoint = Gemma4Checkpoint
     attention_scale = 1.0
+
+    @staticmethod
+    def standardize(file: GGUFFile) -> None:
+        rename_tensors(file, ".ffn_gate_inp.per_expert_scale", ".ffn_down_exps.scale")
+        if file.get("tokenizer.ggml.model", str, "") == "llama" and "tokenizer.ggml.merges" in file.metadata:
+            file.metadata["tokenizer.ggml.model"] = "gemma4"  # Ollama's scores only number the tokens
 
     def forward(self) -> Op:
         self._stored: dict[bool, ops.Cells] = {}  # the latest of a windowed layer, and of a full one

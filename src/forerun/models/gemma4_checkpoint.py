@@ -39,6 +39,7 @@ class Gemma4Checkpoint(Gemma3Checkpoint):
     }
     partial_rope = True
     norm_offset = 0.0
+    byte_fallback_model = "gemma4"
 
     def __init__(self, config: Config) -> None:
         super().__init__(config)

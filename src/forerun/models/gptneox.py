@@ -1,5 +1,6 @@
 """GPT-NeoX and Pythia: rope on part of each head, and usually both branches side by side."""
 
+from forerun.formats.gguf import GGUFFile
 from forerun.graph.ops import Function, Op
 from forerun.models.blocks import Block
 from forerun.models.classic import MEGATRON_NAMES, Classic, ClassicCheckpoint
@@ -26,6 +27,18 @@ class GptNeoXCheckpoint(ClassicCheckpoint):
 class GptNeoX(Classic):
     checkpoint = GptNeoXCheckpoint
     activation = Function("exact_gelu")
+
+    @staticmethod
+    def standardize(file: GGUFFile) -> None:
+        """GPT-NeoX's tokenizer normalizes to NFC, which a file with the `gpt-2` rule or with none does not imply."""
+        if GptNeoX.is_relative(file):
+            file.metadata.setdefault("tokenizer.ggml.normalizer.nfc", True)
+
+    @staticmethod
+    def is_relative(file: GGUFFile) -> bool:
+        """MPT and others have GPT-NeoX's vocabulary."""
+        tokens = file.metadata.get("tokenizer.ggml.tokens")
+        return isinstance(tokens, list) and list(map(str, tokens[:2])) == ["<|endoftext|>", "<|padding|>"]
 
     def layer(self, block: Block, x: Op) -> Op:
         if not self.parameters.flag("use_parallel_residual", True):

@@ -2,6 +2,11 @@
 
 from forerun.models.blocks import Architecture
 from forerun.models.checkpoint import NAMES, Checkpoint
+from forerun.models.quant_mix import QuantMix
+
+# What transformers assumes for a text model whose config is nested in another's.
+LLAMA_7B = {"vocab_size": 32000, "hidden_size": 4096, "intermediate_size": 11008}
+LLAMA_7B |= {"num_hidden_layers": 32, "num_attention_heads": 32}
 
 
 class LlamaCheckpoint(Checkpoint):
@@ -18,3 +23,4 @@ class LlamaCheckpoint(Checkpoint):
 
 class Llama(Architecture):
     checkpoint = LlamaCheckpoint
+    quant_mix = QuantMix(is_70b=lambda layers, grouped_queries: layers == 80 and grouped_queries)  # the 65B has none

@@ -6,6 +6,7 @@ from forerun.models.checkpoint import Checkpoint
 
 class Qwen2VlCheckpoint(Checkpoint):
     classes = ("Qwen2VLForConditionalGeneration", "Qwen2_5_VLForConditionalGeneration")
+    tokenizer_class = "Qwen2"
 
 
 class Qwen2Vl(Architecture):

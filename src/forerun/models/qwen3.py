@@ -6,6 +6,7 @@ from forerun.models.checkpoint import Checkpoint
 
 class Qwen3Checkpoint(Checkpoint):
     classes = ("Qwen3ForCausalLM", "Qwen3Model")
+    tokenizer_class = "Qwen2"
 
 
 class Qwen3(Architecture):

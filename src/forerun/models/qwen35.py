@@ -2,6 +2,9 @@
 
 import numpy as np
 
+from forerun.errors import ModelError
+from forerun.formats.dialects import rename_tensors
+from forerun.formats.gguf import GGUFFile
 from forerun.graph import ops
 from forerun.graph.ops import Function, Op
 from forerun.models.blocks import Architecture, Block
@@ -16,6 +19,7 @@ class Qwen35Checkpoint(Checkpoint):
     names = {**NAMES, **DELTA_NET_NAMES, "post_attention_layernorm": "post_attention_norm"}
     defaults = {"partial_rotary_factor": 0.25}
     partial_rope = True
+    tokenizer_class = "Qwen3_5"
 
     def metadata(self) -> Metadata:
         return {"rope.dimension_sections": [11, 11, 10, 0], **super().metadata(), **delta_net_metadata(self)}
@@ -31,6 +35,12 @@ class Qwen35(Architecture):
     ffn_norm = "post_attention_norm"
     head_norms = True
     rope_sections = "alternating"
+
+    @staticmethod
+    def standardize(file: GGUFFile) -> None:
+        rename_tensors(file, ".ssm_dt", ".ssm_dt.bias")
+        if not file.get(f"{file.architecture}.ssm.v_head_reordered", bool, True):
+            raise ModelError(f"{file.path}: its value heads are in the checkpoint's order, which is not supported")
 
     def attention(self, block: Block, x: Op) -> Op:
         if any(f"{block}.{name}.weight" in self.parameters for name in ("ssm_conv1d", "ssm_out")):

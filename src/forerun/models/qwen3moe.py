@@ -6,6 +6,7 @@ from forerun.models.checkpoint import Checkpoint
 
 class Qwen3MoeCheckpoint(Checkpoint):
     classes = ("Qwen3MoeForCausalLM",)
+    tokenizer_class = "Qwen2"
     defaults = {"norm_topk_prob": False}
 
 

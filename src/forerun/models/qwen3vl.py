@@ -9,6 +9,7 @@ from forerun.models.settings import Metadata
 
 class Qwen3VlCheckpoint(Checkpoint):
     classes = ("Qwen3VLForConditionalGeneration",)
+    tokenizer_class = "Qwen2"
 
     def metadata(self) -> Metadata:
         deep = self.settings.section("vision_config").get("deepstack_visual_indexes", [])

@@ -11,6 +11,8 @@ from gguf import GGML_QUANT_SIZES, LlamaFileType
 from gguf import GGMLQuantizationType as WeightType
 
 from forerun.errors import InputError
+from forerun.models import architectures
+from forerun.models.quant_mix import QuantMix
 
 RECIPES = (
     *("F32", "F16", "BF16", "Q8_0", "Q6_K", "Q5_K_M", "Q5_K_S", "Q5_1", "Q5_0", "Q4_K_M", "Q4_K_S", "Q4_1", "Q4_0"),
@@ -65,7 +67,7 @@ def parse_outtype(outtype: str) -> Recipe:
 class _Model(NamedTuple):
     """What the mixes depend on."""
 
-    falcon: bool
+    own: QuantMix  # its architecture's
     layers: int
     eight_experts: bool  # attention is then so small a part of the model that more bits for it cost nothing
     grouped: bool  # four or more query heads share each value head, which makes values cheap and important
@@ -98,12 +100,13 @@ def _describe(shapes: Mapping[str, tuple[int, ...]], metadata: Mapping[str, Any]
 
     layers, heads = number("block_count"), number("attention.head_count")
     value_heads = number("attention.head_count_kv", heads)
+    own = known.quant_mix if (known := architectures().get(architecture)) else QuantMix()
     return _Model(
-        falcon=architecture == "falcon",
+        own=own,
         layers=layers,
         eight_experts=number("expert_count") == 8,
         grouped=0 < 4 * value_heads <= heads,
-        large=layers == 80 and (architecture == "qwen2" or (architecture == "llama" and heads != value_heads)),
+        large=own.is_70b(layers, heads != value_heads),
         tied="output.weight" not in shapes,
         values=sorted(filter(_VALUES.search, shapes), key=_layer),
         guided=guided,
@@ -134,7 +137,7 @@ def _promotion(mix: str, model: _Model, name: str, is_output: bool) -> str | Non
     if mix == "MXFP4_MOE":
         return None if "_exps." in name else "Q8_0"
     if is_output:
-        return "Q8_0" if mix == "Q8_0" or model.falcon else "Q6_K"
+        return "Q8_0" if mix == "Q8_0" else model.own.output
     if model.eight_experts and (name in model.values or "attn_k.weight" in name):
         return "Q8_0"
     if name in model.values:
@@ -156,22 +159,17 @@ def _for_values(mix: str, model: _Model, index: int) -> str | None:
 
 
 def _for_attention_output(mix: str, model: _Model) -> str | None:
-    if model.falcon:
-        return "Q4_K" if mix == "Q3_K_L" else None
     if model.eight_experts:
         return "Q5_K" if mix in ("Q2_K", "Q3_K_S", "Q3_K_M", "Q4_K_S", "Q4_K_M", "IQ4_NL", "IQ4_XS") else None
-    return {"Q2_K": "Q3_K", "Q3_K_M": "Q4_K", "Q3_K_L": "Q5_K"}.get(mix)
+    return model.own.attention_output.get(mix)
 
 
 def _for_down(mix: str, model: _Model, layer: int) -> str | None:
-    favoured = _favoured(layer, model.layers)
-    kinds = {"Q2_K": "Q3_K", "Q3_K_L": "Q4_K" if model.falcon else "Q5_K"}
-    if favoured or not model.falcon:
-        kinds["Q3_K_M"] = "Q4_K"
-    if favoured:
-        kinds |= {"Q4_K_M": "Q5_K" if model.falcon else "Q6_K", "Q5_K_M": "Q6_K"}
+    kinds = dict(model.own.down)
+    if _favoured(layer, model.layers):
+        kinds |= model.own.favoured_down
     if layer < model.layers // 8:
-        kinds |= {"Q2_K_S": "Q4_K", "Q4_K_S": "Q4_K" if model.falcon else "Q5_K"}
+        kinds |= model.own.early_down
         kinds |= {"Q4_0": "Q4_1", "Q5_0": "Q5_1"} if model.guided else {"IQ4_NL": "Q5_K", "IQ4_XS": "Q5_K"}
     if layer < model.layers // 16:
         kinds |= {"Q3_K_M": "Q5_K", "Q4_K_M": "Q6_K"}

@@ -1,12 +1,12 @@
 """Byte-level BPE, the tokenizer model `gpt2`."""
 
 import logging
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from functools import cached_property
-from itertools import chain, count
-from typing import Any
+from itertools import chain
 
 from forerun.errors import ModelError
+from forerun.text.library import encoder
 from forerun.text.splitting import RULES, WordSplitter
 from forerun.text.vocabulary import SURROGATE, Vocabulary
 
@@ -23,7 +23,7 @@ def merge_pairs(merges: list[str]) -> list[tuple[str, str]]:
     return [merge.partition(" ")[::2] for merge in dict.fromkeys(merges)]
 
 
-class BytePairs:
+class ByteLevelBpe:
     space_prefix = False
 
     def __init__(self, vocabulary: Vocabulary) -> None:
@@ -38,37 +38,36 @@ class BytePairs:
         self.add_bos = self._rule.add_bos
         self.words = WordSplitter(self._rule)
 
-    def encode_word(self, word: str) -> list[int]:
+    def encode_word(self, word: str) -> list[int | None]:
         ids, control = self._vocabulary.ids, self._vocabulary.control
         spelling = word.encode().decode("latin-1").translate(_LETTERS)
-        if self._rule.whole_words and spelling in ids:
-            symbols = [spelling]
-        else:
-            symbols = [token.value for token in self._merger.tokenize(spelling)]
-        tokens = []
+        symbols = [spelling] if self._rule.whole_words and spelling in ids else self._merge(spelling)
+        tokens: list[int | None] = []
         for symbol in symbols:
             if symbol in ids and ids[symbol] not in control:
                 tokens.append(ids[symbol])
-            else:  # plain text never becomes a control token, and a byte without a token is dropped
-                tokens += (ids[letter] for letter in symbol if letter in ids)
+            else:  # plain text never becomes a control token
+                tokens += map(ids.get, symbol)
         return tokens
 
     def piece(self, spelling: str) -> bytes:
         return b"".join(_BYTES.get(letter) or letter.encode("utf-8", "surrogateescape") for letter in spelling)
 
     @cached_property
-    def _merger(self) -> Any:
+    def _merge(self) -> Callable[[str], list[str]]:
         from tokenizers.models import BPE
 
         merges = merge_pairs(self._merges)
 
-        def build(symbols: Iterable[str]) -> Any:
+        def build(tokens: Iterable[str]) -> Callable[[str], list[str]]:
             # It has to know every byte, token or not: it would join the neighbours of one that it lacks.
-            return BPE(dict(zip(chain(symbols, _LETTERS), count())), merges, cache_capacity=0)
+            symbols = list(dict.fromkeys(chain(tokens, _LETTERS)))
+            encode = encoder(BPE(dict(zip(symbols, range(len(symbols)), strict=True)), merges))
+            return lambda spelling: [symbols[index] for index in encode(spelling)]
 
         try:
             return build(self._vocabulary.tokens)
-        except Exception:  # its only error type; here, a merge names something that is not a token
+        except Exception:  # the library has no error type of its own; here, a merge names something that is not a token
             if SURROGATE.search("".join(self._merges)):
                 raise ModelError(f"{self._vocabulary.file.path}: tokenizer.ggml.merges is not valid UTF-8") from None
             return build(chain(*merges, map("".join, merges)))

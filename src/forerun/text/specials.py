@@ -9,10 +9,10 @@ _STEM = 5
 
 
 class SpecialSplitter:
-    """Where spellings overlap the longest wins, wherever it starts. `hungry` tokens swallow the blanks after them."""
+    """Where spellings overlap the longest wins, wherever it starts. `rstrip` tokens swallow the blanks after them."""
 
-    def __init__(self, ids: Mapping[str, int], hungry: Collection[int] = ()) -> None:
-        self._ids, self._hungry = ids, hungry
+    def __init__(self, ids: Mapping[str, int], rstrip: Collection[int] = ()) -> None:
+        self._ids, self._rstrip = ids, rstrip
         # Thousands of reserved tokens may share a stem, and one scan for it rules them all out.
         self._by_stem: dict[str, list[str]] = {}
         for spelling in filter(None, ids):
@@ -50,7 +50,7 @@ class SpecialSplitter:
                 if (clash := taken.rfind(1, start, end)) >= 0:
                     end = taken.find(0, clash)
                 else:
-                    if token in self._hungry and (blanks := _BLANKS.match(text, end)):
+                    if token in self._rstrip and (blanks := _BLANKS.match(text, end)):
                         clash = taken.find(1, end, blanks.end())
                         end = blanks.end() if clash < 0 else clash
                     taken[start:end] = b"\1" * (end - start)

@@ -5,10 +5,11 @@ The patterns are spelled as in the models' tokenizer.json files, so that `identi
 """
 
 import json
-from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from forerun.errors import ModelError
+
+Step = dict[str, Any]  # of a normalizer, pre-tokenizer or post-processor in tokenizer.json
 
 
 class Rule(NamedTuple):
@@ -88,6 +89,8 @@ _FAMILIES = {
     "default": Rule((_PUNCTUATION.replace("`", ""), _GPT2, _DIGITS, _THREE)),
 }
 RULES = {name: rule for names, rule in _FAMILIES.items() for name in names.split()}
+# Their checkpoints normalize to NFC, which most GGUF files do not record.
+RULES_WITH_NFC = frozenset(("qwen2", "qwen35", "deepseek-r1-qwen", "mpt", "olmo", "command-r"))
 
 # Checkpoints whose own steps differ a little from the rule that GGUF files name for them.
 _NEAR_MATCHES = {
@@ -114,35 +117,21 @@ class WordSplitter:
         return words
 
 
-def identify(tokenizer_json: dict[str, Any]) -> str:
-    """The `tokenizer.ggml.pre` name of the rule that a byte-level BPE tokenizer.json describes."""
-    for step in _steps(tokenizer_json.get("normalizer"), "normalizers"):
-        if step.get("type") != "NFC":  # GGUF cannot record it, and nearly all text is in this form already
+def identify(normalizers: list[Step], steps: list[Step], *, whole_words: bool) -> str:
+    """The `tokenizer.ggml.pre` name of the rule that a byte-level BPE's normalizers and pre-tokenizers describe."""
+    for step in normalizers:
+        if step.get("type") != "NFC":
             raise ModelError(f"tokenizer.json has a normalizer that is not supported: {json.dumps(step):.200}")
-    steps = list(_steps(tokenizer_json.get("pre_tokenizer"), "pretokenizers"))
     patterns = tuple(pattern for step in steps for pattern in _patterns(step))
     if any(step.get("type") == "ByteLevel" for step in steps):
         if names := [name for name, rule in RULES.items() if rule.patterns == patterns]:
-            model = tokenizer_json.get("model")
-            whole_words = model.get("ignore_merges") if isinstance(model, dict) else None
             return next((name for name in names if RULES[name].whole_words == whole_words), names[0])
         if patterns in _NEAR_MATCHES:
             return _NEAR_MATCHES[patterns]
     raise ModelError(f"tokenizer.json has an unknown rule for splitting words: {json.dumps(steps):.400}")
 
 
-def _steps(node: Any, children: str) -> Iterator[dict[str, Any]]:
-    match node:
-        case {"type": "Sequence"} if isinstance(node.get(children), list):
-            for child in node[children]:
-                yield from _steps(child, children)
-        case dict():
-            yield node
-        case _ if node is not None:
-            raise ModelError(f"tokenizer.json has {node!r:.80} among its {children}")
-
-
-def _patterns(step: dict[str, Any]) -> list[str]:
+def _patterns(step: Step) -> list[str]:
     match step:
         case {"type": "ByteLevel"} if not step.get("add_prefix_space"):
             return [_GPT2] if step.get("use_regex", True) else []

@@ -1,11 +1,13 @@
 """BPE on characters, with ▁ for a space and tokens for the bytes of a character that has none of its own."""
 
 import re
+from collections.abc import Callable
 from functools import cached_property
 from typing import Any
 
 from forerun.errors import ModelError
 from forerun.text.bpe import merge_pairs
+from forerun.text.library import encoder
 from forerun.text.vocabulary import Vocabulary
 
 _BYTES = {f"<0x{byte:02X}>": bytes([byte]) for byte in range(256)}
@@ -26,7 +28,7 @@ def load_processor(model: Any, vocabulary: Vocabulary) -> Any:
         raise ModelError(f"{vocabulary.file.path}: the vocabulary is not valid: {error}") from None
 
 
-class _CharacterPairs:
+class _CharacterBpe:
     add_bos = True
 
     def __init__(self, vocabulary: Vocabulary) -> None:
@@ -48,7 +50,7 @@ class _CharacterPairs:
         return re.compile(f".(?:{'|'.join(steps)})*+", re.DOTALL)
 
 
-class RankedPieces(_CharacterPairs):
+class MergeListBpe(_CharacterBpe):
     """The tokenizer model `gemma4`: neighbours join in the order of a list of merges."""
 
     space_prefix = False
@@ -57,26 +59,28 @@ class RankedPieces(_CharacterPairs):
         super().__init__(vocabulary)
         self._merges = vocabulary.strings("tokenizer.ggml.merges")
 
-    def encode_word(self, word: str) -> list[int]:
-        tokens: list[int] = []
-        for token in self._merger.tokenize(word):
-            if token.id in self._vocabulary.control:  # plain text never becomes one
-                tokens += (part.id for letter in token.value for part in self._merger.tokenize(letter))
+    def encode_word(self, word: str) -> list[int | None]:
+        vocabulary, tokens = self._vocabulary, list[int]()
+        for token in self._encode(word):
+            if token in vocabulary.control:  # plain text never becomes one
+                tokens += (part for letter in vocabulary.tokens[token] for part in self._encode(letter))
             else:
-                tokens.append(token.id)
-        return tokens
+                tokens.append(token)
+        return [token if token < len(vocabulary) else None for token in tokens]
 
     @cached_property
-    def _merger(self) -> Any:
+    def _encode(self) -> Callable[[str], list[int]]:
+        """A byte that the vocabulary lacks gets an id past its end."""
         from tokenizers.models import BPE
 
+        ids = {spelling: len(self._vocabulary) + byte[0] for spelling, byte in _BYTES.items()} | self._vocabulary.ids
         try:
-            return BPE(self._vocabulary.ids, merge_pairs(self._merges), byte_fallback=True, cache_capacity=0)
-        except Exception as error:  # its only error type
+            return encoder(BPE(ids, merge_pairs(self._merges), byte_fallback=True))
+        except Exception as error:  # the library has no error type of its own
             raise ModelError(f"{self._vocabulary.file.path}: the merges are not valid: {error!s:.200}") from None
 
 
-class SentencePieces(_CharacterPairs):
+class SentencePieceBpe(_CharacterBpe):
     """The tokenizer model `llama`: neighbours join in the order of the joined token's score."""
 
     def __init__(self, vocabulary: Vocabulary) -> None:
@@ -84,9 +88,9 @@ class SentencePieces(_CharacterPairs):
         self._scores = vocabulary.per_token("tokenizer.ggml.scores", 0.0)
         self.space_prefix = vocabulary.file.get("tokenizer.ggml.add_space_prefix", bool, True)
 
-    def encode_word(self, word: str) -> list[int]:
+    def encode_word(self, word: str) -> list[int | None]:
         processor, tokens = self._processor
-        return [token for piece in processor.encode(word) if (token := tokens[piece]) is not None]
+        return [tokens[piece] for piece in processor.encode(word)]
 
     @cached_property
     def _processor(self) -> tuple[Any, list[int | None]]:
@@ -100,10 +104,10 @@ class SentencePieces(_CharacterPairs):
         )
         add = model.pieces.add
         add(piece=UNKNOWN_PIECE, type="UNKNOWN")
-        tokens = [vocabulary.unk]
+        tokens: list[int | None] = [None]
         for spelling in _BYTES:
             add(piece=spelling, type="BYTE")
-            tokens.append(vocabulary.ids.get(spelling, vocabulary.unk))
+            tokens.append(vocabulary.ids.get(spelling))
         tokens[1] = vocabulary.ids.get("\0", tokens[1])  # the library allows no piece for NUL, so it comes as a byte
         for spelling, token in vocabulary.ids.items():
             if token not in vocabulary.control and spelling not in _BYTES and not UNREACHABLE.search(spelling):

@@ -10,14 +10,20 @@ from gguf import TokenType
 
 from forerun.errors import InputError
 from forerun.formats.gguf import GGUFFile
-from forerun.text.bpe import BytePairs
+from forerun.text.bpe import ByteLevelBpe
+from forerun.text.normalization import nfc
 from forerun.text.specials import SpecialSplitter
-from forerun.text.spm import RankedPieces, SentencePieces
-from forerun.text.unigram import Unigrams
+from forerun.text.splitting import RULES_WITH_NFC
+from forerun.text.spm import MergeListBpe, SentencePieceBpe
+from forerun.text.unigram import Unigram
 from forerun.text.vocabulary import Vocabulary
-from forerun.text.wordpiece import WordPieces
+from forerun.text.wordpiece import WordPiece
 
 log = logging.getLogger(__name__)
+
+# No file has this key. An architecture sets it in memory if its special tokens swallow the blanks after them.
+RSTRIP_KEY = "tokenizer.forerun.rstrip_special_tokens"
+_NEVER_RSTRIP = ("<unk>", "<s>", "<|endoftext|>")
 
 _BLOCK = 1 << 16  # characters handled at a time
 _UNSETTLED_WORDS = 4  # more text can change the last words of a block: "we", "'", "l" become "we", "'ll"
@@ -30,17 +36,18 @@ class _Algorithm(Protocol):
     def words(self, text: str, /) -> list[str]:
         """Cuts a text into parts that are encoded independently. Joined again, they are an equivalent text."""
 
-    def encode_word(self, word: str) -> list[int]: ...
+    def encode_word(self, word: str) -> list[int | None]:
+        """None stands for a part that has no token."""
 
     def piece(self, spelling: str) -> bytes: ...
 
 
 _ALGORITHMS: dict[str, Callable[[Vocabulary], _Algorithm]] = {
-    "llama": SentencePieces,
-    "gpt2": BytePairs,
-    "gemma4": RankedPieces,
-    "bert": WordPieces,
-    "t5": Unigrams,
+    "llama": SentencePieceBpe,
+    "gpt2": ByteLevelBpe,
+    "gemma4": MergeListBpe,
+    "bert": WordPiece,
+    "t5": Unigram,
 }
 
 
@@ -65,7 +72,7 @@ class Tokenizer(Vocabulary):
     def __init__(self, file: GGUFFile) -> None:
         super().__init__(file)
         self._algorithm = _ALGORITHMS[self.model](self)
-        self._cache = _WordCache(self._algorithm.encode_word)
+        self._cache = _WordCache(self._encode_word)
         self._user_defined = self.of_type(TokenType.USER_DEFINED)
         self._unused = self.of_type(TokenType.UNUSED)
         self._all_specials = self._splitter(self._user_defined | self.control)
@@ -78,18 +85,20 @@ class Tokenizer(Vocabulary):
         add_eos = file.get("tokenizer.ggml.add_eos_token", bool, self.model == "t5") and self.eos is not None
         self.add_eos = add_eos and not framed
         self._closer = self.sep if framed else self.eos if self.add_eos else None
-        # Whether `sep` also opens a pair's second text. RoBERTa files from before the key are known by their frame.
-        like_roberta = self.add_bos and self.add_eos and self.sep == self.eos
-        add_sep = file.get("tokenizer.ggml.add_sep_token", bool, like_roberta) and self.sep is not None
-        self.add_sep = add_sep and (add_eos or not framed)  # in a BERT file, the flag alone means the closing [SEP]
+        # Whether `sep` also opens a pair's second text. Files from before the key are known by their frame.
+        doubles_sep = self.add_bos and self.add_eos and self.sep == self.eos
+        add_sep = file.get("tokenizer.ggml.add_sep_token", bool, doubles_sep) and self.sep is not None
+        self.add_sep = add_sep and (add_eos or not framed)  # in `bert`, the flag alone means the closing [SEP]
         self.space_prefix = self._algorithm.space_prefix
+        usually_nfc = self.model == "gpt2" and file.get("tokenizer.ggml.pre", str, "") in RULES_WITH_NFC
+        self._nfc = file.get("tokenizer.ggml.normalizer.nfc", bool, usually_nfc)
         self.clean_spaces = self.model == "t5" and file.get("tokenizer.ggml.clean_spaces", bool, False)
 
     @cached_property
     def newline(self) -> int | None:
         """The token of a line feed."""
-        tokens = self._cache["\n"]
-        if tokens and self.piece(tokens[0]) == b"\n":
+        tokens = self._algorithm.encode_word("\n")
+        if tokens and tokens[0] is not None and self.piece(tokens[0]) == b"\n":
             return tokens[0]
         log.warning("the vocabulary has no newline token; the padding token stands in for it")
         return self.pad
@@ -118,18 +127,18 @@ class Tokenizer(Vocabulary):
         text, limit = "", _BLOCK
         for part in splitter.split(_blocks(chunks)):
             if isinstance(part, int):
-                tokens += self._encode_words(self._algorithm.words(text) if text else [])
+                tokens += self._encode_words(self._words(text))
                 tokens.append(part)
                 text, limit = "", _BLOCK
             elif len(text := (text or prefix) + part) >= limit:
-                words = self._algorithm.words(text)
+                words = self._words(text)
                 tokens += self._encode_words(words[:-_UNSETTLED_WORDS])
                 text = "".join(words[-_UNSETTLED_WORDS:])
                 limit = max(_BLOCK, 2 * len(text))  # doubling keeps one endless word linear
             if len(tokens) >= _BLOCK // 8:
                 yield tokens
                 tokens = []
-        tokens += self._encode_words(self._algorithm.words(text) if text else [])
+        tokens += self._encode_words(self._words(text))
         if add_special and self._closer is not None:
             tokens.append(self._closer)
         if tokens:
@@ -168,17 +177,28 @@ class Tokenizer(Vocabulary):
                 at_start = False
         return text.decode(errors="replace")
 
+    def _words(self, text: str) -> list[str]:
+        return self._algorithm.words(nfc(text) if self._nfc else text) if text else []
+
+    def _encode_word(self, word: str) -> list[int]:
+        tokens = self._algorithm.encode_word(word)
+        return [self._unknown_for(word) if token is None else token for token in tokens]
+
+    def _unknown_for(self, word: str) -> int:
+        # Many vocabularies name their end of text as the unknown token, and plain text must never become that.
+        if self.unk is not None and self.unk != self.bos and self.unk not in self.end_of_generation:
+            return self.unk
+        lacking = next((letter for letter in dict.fromkeys(word) if None in self._algorithm.encode_word(letter)), word)
+        raise InputError(f"the model's vocabulary has no token for {lacking!r:.40}, and none for unknown text")
+
     def _encode_words(self, words: list[str]) -> Iterable[int]:
         return chain.from_iterable(map(self._cache.__getitem__, words))
 
     def _splitter(self, tokens: frozenset[int]) -> SpecialSplitter:
         ids = {self.tokens[token]: token for token in sorted(tokens)}
-        # GGUF has no key for Phi-3's tokens that swallow the blanks after them. Phi-4 shares the architecture only.
-        name = self.file.get("general.name", str, "").lower()
-        family = self.file.get("general.architecture", str, ""), self.model
-        if "phi-3" not in name and "phi3" not in name and family != ("phi3", "llama"):
+        if not self.file.get(RSTRIP_KEY, bool, False):
             return SpecialSplitter(ids)
-        return SpecialSplitter(ids, tokens - {ids.get(spelling) for spelling in ("<unk>", "<s>", "<|endoftext|>")})
+        return SpecialSplitter(ids, tokens - {ids.get(spelling) for spelling in _NEVER_RSTRIP})
 
 
 def _blocks(chunks: Iterable[str]) -> Iterator[str]:

@@ -16,8 +16,8 @@ _WORDS = re.compile(r" *[^ ]+| +")
 _SPANS_WORDS = re.compile("[^ ▁]▁")
 
 
-class Unigrams:
-    """Runs on `sentencepiece`, which holds XLM-RoBERTa's pieces in a fifth of the memory that `tokenizers` takes."""
+class Unigram:
+    """Runs on `sentencepiece`, which holds 250,000 pieces in a fifth of the memory that `tokenizers` takes."""
 
     add_bos = False
 
@@ -37,9 +37,9 @@ class Unigrams:
     def words(self, text: str) -> list[str]:
         return [text] if self._spans_words else _WORDS.findall(text)
 
-    def encode_word(self, word: str) -> list[int]:
+    def encode_word(self, word: str) -> list[int | None]:
         processor, tokens = self._processor
-        return [token for piece in processor.encode(word) if (token := tokens[piece]) is not None]
+        return [tokens[piece] for piece in processor.encode(word)]
 
     def piece(self, spelling: str) -> bytes:
         return piece_bytes(spelling)
@@ -60,7 +60,7 @@ class Unigrams:
         )
         add = model.pieces.add
         add(piece=UNKNOWN_PIECE, type="UNKNOWN")
-        tokens = [vocabulary.unk]
+        tokens: list[int | None] = [None]
         normal = (vocabulary.types == TokenType.NORMAL).tolist()
         for spelling, token in vocabulary.ids.items():
             if normal[token] and not UNREACHABLE.search(spelling):

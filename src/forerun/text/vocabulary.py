@@ -43,7 +43,7 @@ _END_SPELLINGS = (
     + " <|eom_id|> </s> <eos> <turn|> <|tool_response> <|return|> <|call|> <|calls|> <|flush|> [EOS]"
 )
 
-# gpt-oss divides a reply into channels with these. Without them its reasoning would run into its answer.
+# The Harmony format divides a reply into channels with these. Without them, reasoning would run into the answer.
 _CHANNEL_MARKUP = ("<|start|>", "<|channel|>", "<|constrain|>", "<|message|>", "<|end|>")
 
 
@@ -113,7 +113,7 @@ class Vocabulary:
     def _end_tokens(self) -> frozenset[int]:
         spelled = {spelling: self.ids[spelling] for spelling in _END_SPELLINGS.split() if spelling in self.ids}
         if spelled.keys() & {"<eos>", "<|tool_response>"} and spelled.get("</s>") != self.eos:
-            spelled.pop("</s>", None)  # in Gemma's vocabularies it is an HTML tag
+            spelled.pop("</s>", None)  # beside these it is an HTML tag
         self.types[list(spelled.values())] = TokenType.CONTROL
         named = (self.eos, self.eot, self.eom, self.fim_pad, self.fim_rep, self.fim_sep)
         ends = {*spelled.values(), *(token for token in named if token is not None)}

@@ -2,6 +2,8 @@
 
 from forerun.errors import ModelError
 from forerun.formats.gguf import GGUFFile
+from forerun.models.llama import LLAMA_7B
+from forerun.models.settings import Config, Settings
 from forerun.models.vision.gemma3 import Gemma3
 from forerun.models.vision.idefics3 import Idefics3
 from forerun.models.vision.llava import Llava
@@ -13,6 +15,13 @@ from forerun.models.vision.tower import TokenLimits, Tower
 TOWERS: dict[str, type[Tower]] = {
     tower.checkpoint.projector: tower for tower in (Gemma3, Idefics3, Llava, Qwen2Vl, Qwen25Vl, Qwen3Vl)
 }
+WRAPPERS = [name for tower in TOWERS.values() if tower.checkpoint.wraps_any_model for name in tower.checkpoint.classes]
+
+
+def wrapped_model(config: Config) -> tuple[str, Config]:
+    """The class and the config of the text model inside one of the `WRAPPERS`."""
+    kind = Settings(config).section("text_config").get("model_type", "llama")
+    return f"{str(kind).capitalize()}ForCausalLM", {**LLAMA_7B, **config}
 
 
 def load(file: GGUFFile, limits: TokenLimits) -> Tower:

@@ -38,6 +38,7 @@ class TowerCheckpoint:
     names: ClassVar[Mapping[str, str]] = NAMES
     defaults: ClassVar[Config] = {}
     activations: ClassVar[tuple[str, ...]] = ("gelu_pytorch_tanh",)
+    wraps_any_model: ClassVar[bool] = False  # so the text model's class follows from text_config
 
     def __init__(self, config: Config, processor: Config) -> None:
         """`processor` holds the settings of the image processor."""

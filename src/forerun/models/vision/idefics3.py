@@ -16,6 +16,7 @@ class Idefics3Checkpoint(TowerCheckpoint):
     classes = ("Idefics3ForConditionalGeneration", "SmolVLMForConditionalGeneration")
     names = {**NAMES, "modality_projection.proj": "mm.model.fc"}
     defaults = {"hidden_size": 1152, "intermediate_size": 3072, "num_hidden_layers": 12, "num_attention_heads": 16}
+    wraps_any_model = True
 
     def own_metadata(self) -> Metadata:
         side = self.settings.count("image_size")

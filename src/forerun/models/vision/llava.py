@@ -20,6 +20,7 @@ class LlavaCheckpoint(TowerCheckpoint):
     names |= {"linear_1": "mm.0", "linear_2": "mm.2"}
     defaults = {"rms_norm_eps": 1e-5}
     activations = ("quick_gelu",)
+    wraps_any_model = True
 
     def own_metadata(self) -> Metadata:
         self.settings.require("model_type", "clip_vision_model")
