@@ -49,10 +49,10 @@ class Recorder:
 
 
 def record(args: argparse.Namespace) -> None:
-    runtime, lines = load(args.model, args.threads), []
+    model, lines = load(args.model, args.threads), []
     for _, text in spec_bench(args.spec_bench, args.each, tuning=True):
-        recorder = Recorder(new_drafter(runtime).begin())
-        generate(runtime, text, BENCH_TOKENS, recorder)
+        recorder = Recorder(new_drafter(model).begin())
+        generate(model, text, BENCH_TOKENS, recorder)
         lines.append(json.dumps({"tokens": recorder.tokens, "steps": recorder.steps}))
     args.steps.write_text("\n".join(lines))
 

@@ -12,45 +12,48 @@ from statistics import median
 from prompts import Prompts, edits, spec_bench
 from servers import REPACKING, serving
 
+from forerun.api.model import Model
+from forerun.api.requests import ChatRequest, GenerateRequest
 from forerun.drafting.auto import AutoDrafts
 from forerun.drafting.options import DraftOptions
 from forerun.drafting.protocols import DraftSource
 from forerun.drafting.tiers import Tiers
 from forerun.engine.engine import Engine
-from forerun.engine.generation import GenerationOptions
 from forerun.engine.request import Completion
-from forerun.graph.backend import BackendOptions
 from forerun.graph.prompt import Prompt
-from forerun.runtime import Runtime
-from forerun.sampling import SamplingOptions
 
 EDIT_TOKENS, BENCH_TOKENS = 300, 128
 SERVER_MODES = "none", "ngram-cache", "ngram-simple", "ngram-mod"
 
 
-def load(model: Path, threads: int) -> Runtime:
-    return Runtime(model, BackendOptions(threads=threads, cache_bytes=1 << 30), DraftOptions("off"))
+def load(path: Path, threads: int) -> Model:
+    return Model(path, {"threads": threads, "cache_ram": 1024, "draft": "off"})
 
 
-def new_drafter(runtime: Runtime) -> AutoDrafts:
-    return AutoDrafts(Tiers(len(runtime.tokenizer), b""))
+def new_drafter(model: Model) -> AutoDrafts:
+    return AutoDrafts(Tiers(len(model.tokenizer), b""))
 
 
-def prompt_ids(runtime: Runtime, text: str) -> Prompt:
-    return runtime.encode([{"role": "user", "content": text}])
+def prompt_ids(model: Model, text: str) -> Prompt:
+    return model.prepare_chat(ChatRequest([{"role": "user", "content": text}])).prompt
 
 
-def generate(runtime: Runtime, text: str, tokens: int, drafts: DraftSource | None) -> Completion:
-    request = runtime.request(prompt_ids(runtime, text), SamplingOptions(temperature=0), GenerationOptions(tokens))
-    engine = Engine(runtime.engine.runner, (lambda _: drafts) if drafts else None, DraftOptions.longest)
-    return engine.complete([request])[0]
+def generate(model: Model, text: str, tokens: int, drafts: DraftSource | None) -> Completion:
+    """On an engine of its own, so that one copy of the weights serves every drafter."""
+    (choice,) = model.submit(
+        GenerateRequest([prompt_ids(model, text)], {"temperature": 0, "max_tokens": tokens})
+    ).choices
+    engine = Engine(model.runtime.engine.runner, (lambda _: drafts) if drafts else None, DraftOptions.longest)
+    engine.submit([choice.request])
+    engine.lock.work_until(lambda: choice.request.outcome, engine.step)
+    return choice.request.result()
 
 
-def measure(runtime: Runtime, prompts: Prompts, tokens: int, rounds: int) -> dict[str, Counter[str]]:
+def measure(model: Model, prompts: Prompts, tokens: int, rounds: int) -> dict[str, Counter[str]]:
     """Prints a table, and returns the totals of each category."""
     totals = defaultdict[str, Counter[str]](Counter)
     for category, text in prompts:
-        pairs = [[generate(runtime, text, tokens, d) for d in (None, new_drafter(runtime))] for _ in range(rounds)]
+        pairs = [[generate(model, text, tokens, d) for d in (None, new_drafter(model))] for _ in range(rounds)]
         if any(plain.tokens != drafted.tokens for plain, drafted in pairs):
             sys.exit(f"drafting changed the output of: {text[:60]}")
         timings = pairs[0][1].timings
@@ -93,16 +96,16 @@ def main() -> None:
     add("--threads", type=int, default=2)
     args = parser.parse_args()
 
-    runtime = load(args.model, args.threads)
-    total = measure(runtime, edits(), EDIT_TOKENS, rounds=3)["all"]
+    model = load(args.model, args.threads)
+    total = measure(model, edits(), EDIT_TOKENS, rounds=3)["all"]
     if args.llama_cpp:
         print("\n| llama-server --spec-type | Tokens/s on the edits | forerun against it |\n|---|--:|--:|")
-        prompts = [prompt_ids(runtime, text).ids for _, text in edits()]
+        prompts = [prompt_ids(model, text).ids for _, text in edits()]
         for mode in SERVER_MODES:
             rate = max(llama_server_rate(args, mode, prompts, flag) for flag in REPACKING)
             print(f"| {mode} | {rate:.1f} | {1e3 * total['tokens'] / total['auto_ms'] / rate:.2f}x |", flush=True)
     if args.spec_bench:
-        measure(runtime, spec_bench(args.spec_bench, args.each, tuning=False), BENCH_TOKENS, rounds=1)
+        measure(model, spec_bench(args.spec_bench, args.each, tuning=False), BENCH_TOKENS, rounds=1)
 
 
 if __name__ == "__main__":

@@ -201,9 +201,11 @@ def typed(monkeypatch):
 
 
 @pytest.fixture
-def forerun(capfd):
+def forerun(capfd, typed):
     """Runs a command in this process, and returns its exit status and both outputs."""
     from forerun.cli import main
+
+    typed("")
 
     def run(*arguments):
         capfd.readouterr()

@@ -14,7 +14,6 @@ from forerun import LLM, Completion, ContextOverflowError, Drafter, InputError
 from forerun.engine.context import Context
 from forerun.engine.request import Timings
 from forerun.graph.batch import Batch
-from forerun.llm import Options
 
 QUESTION = [{"role": "user", "content": "What is the capital of France?"}]
 
@@ -101,7 +100,7 @@ def test_bad_requests_are_named(llm, prompt, options, cause):
         ({"n_ctx": -1}, "n_ctx"),
         ({"n_ctx": 10**9}, "does not fit"),
         ({"n_ctx": 10**5, "cache_ram": 1}, "does not fit"),
-        ({"cache_type_k": "q4_0"}, "unknown cache type 'q4_0'"),
+        ({"cache_type_k": "q4_0"}, "cache_type_k must be one of f32, f16, q8_0, not 'q4_0'"),
         ({"draft": "fast"}, "draft must be"),
         ({"lookup_cache_static": 5}, "lookup_cache_static must be a file"),
     ],
@@ -136,8 +135,10 @@ def test_a_file_may_be_named_from_the_home_folder(tiny, tmp_path, monkeypatch):
 def test_the_reference_has_every_public_name_and_signature():
     page = (Path(__file__).parents[1] / "docs" / "python.md").read_text(encoding="utf-8")
     listed = set(re.findall(r"`([^`\n]+)`", page))
-    wanted = {*forerun.__all__, *Options.__annotations__, *list(inspect.signature(LLM).parameters)[1:]}
-    wanted |= {field.name for kind in (Completion, Timings) for field in dataclasses.fields(kind)}
+    wanted = set(forerun.__all__)
+    wanted |= {
+        field.name for kind in (Completion, Timings) for field in dataclasses.fields(kind) if field.name[0] != "_"
+    }
     for_the_engine = {"add_cells", "add_whole", "steps", "with_all_outputs"}
     for kind in LLM, Drafter, Context, Batch:
         for name, member in vars(kind).items():

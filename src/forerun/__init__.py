@@ -7,8 +7,18 @@ from forerun.errors import CacheFullError, ContextOverflowError, ForerunError, I
 from forerun.formats import dialects as _dialects
 
 if TYPE_CHECKING:
+    from forerun.api.events import (
+        Completion,
+        Event,
+        Finished,
+        ReasoningDelta,
+        TextDelta,
+        TokenLogprob,
+        ToolCall,
+        ToolCallDelta,
+        ToolCallStart,
+    )
     from forerun.drafting.protocols import Drafter
-    from forerun.engine.request import Completion
     from forerun.llm import LLM
 
 __all__ = [
@@ -17,9 +27,17 @@ __all__ = [
     "Completion",
     "ContextOverflowError",
     "Drafter",
+    "Event",
+    "Finished",
     "ForerunError",
     "InputError",
     "ModelError",
+    "ReasoningDelta",
+    "TextDelta",
+    "TokenLogprob",
+    "ToolCall",
+    "ToolCallDelta",
+    "ToolCallStart",
 ]
 
 # `formats` lies below the architectures, yet every GGUFFile needs their repairs of other converters' files.
@@ -31,7 +49,8 @@ if not TYPE_CHECKING:  # a type checker that saw __getattr__ would accept any mi
         """Imports the engine on first use, so that commands which do not need it start at once."""
         if name not in __all__:
             raise AttributeError(f"module 'forerun' has no attribute {name!r}")
-        return getattr(importlib.import_module("forerun.llm"), name)
+        module = {"LLM": "llm", "Drafter": "drafting.protocols"}.get(name, "api.events")
+        return getattr(importlib.import_module(f"forerun.{module}"), name)
 
     def __dir__() -> list[str]:
         return sorted({*globals(), *__all__})

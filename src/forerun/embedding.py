@@ -74,7 +74,7 @@ class Embedder:
         if not self.can_rank:
             raise InputError("this model does not rank documents: that takes a cross-encoder of the BERT family")
         if not isinstance(query, str) or not query:
-            raise InputError("query must be a text that is not empty")
+            raise InputError("query must be a text that is not empty", field="query")
         with naming("query"):
             size, most = sum(map(len, self._runtime.tokenizer.encode_pair(query, ""))), self._runtime.n_ctx
             if size >= most:

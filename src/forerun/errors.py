@@ -15,9 +15,15 @@ class ModelError(ForerunError):
 class InputError(ForerunError, ValueError):
     """A prompt, message, option or batch is not valid."""
 
+    def __init__(self, message: str, *, field: str | None = None) -> None:
+        super().__init__(message)
+        self.field = field  # the argument or the request's field that is at fault
+
 
 class ContextOverflowError(InputError):
     """A sequence would be longer than the context."""
+
+    sizes: tuple[int, int] | None = None  # the prompt's and the context's, where the prompt leaves no room for a reply
 
 
 class UnsupportedInputError(InputError):
@@ -32,10 +38,15 @@ class CacheFullError(ForerunError):
     """The KV pool has no room. Nothing has changed: release a sequence and try again."""
 
 
+class QueueFullError(ForerunError):
+    """As many requests are running and waiting as a server allows."""
+
+
 @contextmanager
 def naming(field: str) -> Iterator[None]:
     """Says which input an InputError is about."""
     try:
         yield
     except InputError as error:
-        raise type(error)(f"{field}: {error}") from None
+        error.args, error.field = (f"{field}: {error}",), field.partition("[")[0]
+        raise

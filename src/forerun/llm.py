@@ -1,142 +1,36 @@
 """The public `LLM` class."""
 
 import asyncio
-import os
 import weakref
-from collections.abc import AsyncIterator, Iterable, Iterator, Mapping, Sequence
-from dataclasses import fields
-from pathlib import Path
-from typing import Any, Literal, Self, TypedDict, Unpack, overload
+from collections.abc import AsyncIterator, Iterable, Iterator, Sequence
+from contextlib import ExitStack
+from typing import Any, Self, Unpack, overload
 
 import numpy as np
 
-from forerun.drafting.options import DraftOptions
-from forerun.drafting.protocols import Drafter
-from forerun.embedding import Embedder
-from forerun.engine.context import Context, file_path
-from forerun.engine.generation import GenerationOptions, whole
-from forerun.engine.request import Completion, Piece, Request
+from forerun.api.embeddings import Embeddings
+from forerun.api.events import Completion, Event, TextDelta
+from forerun.api.generation import Generation
+from forerun.api.load_options import LoadOptions, ModelName
+from forerun.api.model import Model, is_chat
+from forerun.api.options import ChatOptions, EmbedOptions, GenerationOptions, Messages
+from forerun.api.requests import ChatRequest, EmbedRequest, GenerateRequest
+from forerun.engine.context import Context
 from forerun.errors import InputError
-from forerun.graph import prompt as prompts
-from forerun.graph.backend import BackendOptions
 from forerun.graph.ops import Floats
-from forerun.media.options import MediaOptions
-from forerun.models.adjustments import Adjustments, rope_overrides
-from forerun.runtime import ModelName, Runtime
-from forerun.sampling import SamplingOptions
-from forerun.sampling.options import Bias
+from forerun.runtime import Runtime
 
 Prompt = str | Sequence[int]
-Messages = Sequence[Mapping[str, Any]]
-Pooling = Literal["none", "mean", "cls", "last"]
-# A mapping's keys are invariant, so a dict[str, float] is no Mapping[ModelName, float].
-ScaledFiles = ModelName | Sequence[ModelName] | Mapping[str, float] | Mapping[Path, float] | Mapping[ModelName, float]
-
-
-class Options(TypedDict, total=False):
-    """The options of one generation. `docs/python.md` and `docs/sampling.md` give their defaults."""
-
-    max_tokens: int | None
-    stop: str | Sequence[str] | None
-    temperature: float
-    top_k: int
-    top_p: float
-    min_p: float
-    seed: int | None
-    ignore_eos: bool
-    special: bool
-    context_shift: bool
-    n_keep: int
-    grp_attn_n: int
-    grp_attn_w: int
-    cfg_negative_prompt: Prompt | Messages | None
-    cfg_scale: float
-    grammar: str | None
-    json_schema: Mapping[str, Any] | None
-    logit_bias: Mapping[int, Bias] | Sequence[tuple[int, Bias]]
-    samplers: Sequence[str]
-    min_keep: int
-    typical_p: float
-    top_n_sigma: float
-    xtc_probability: float
-    xtc_threshold: float
-    dynatemp_range: float
-    dynatemp_exponent: float
-    repeat_last_n: int
-    repeat_penalty: float
-    frequency_penalty: float
-    presence_penalty: float
-    dry_multiplier: float
-    dry_base: float
-    dry_allowed_length: int
-    dry_penalty_last_n: int
-    dry_sequence_breakers: Sequence[str]
-    mirostat: int
-    mirostat_tau: float
-    mirostat_eta: float
 
 
 class LLM:
-    """A loaded model. Threads may share one, and their requests are then batched together."""
+    """A loaded model. Threads and tasks may share one, and their requests are then batched together."""
 
-    def __init__(
-        self,
-        model: ModelName,
-        *,
-        n_ctx: int | None = None,
-        threads: int | None = None,
-        draft: Literal["auto", "off", "ngram-cache"] | Drafter = "auto",
-        draft_max: int = 16,
-        draft_model: ModelName | None = None,
-        lookup_cache_static: ModelName | None = None,
-        lookup_cache_dynamic: ModelName | None = None,
-        n_ubatch: int = 512,
-        cache_type_k: str = "f16",
-        cache_type_v: str = "f16",
-        cache_ram: int | None = None,
-        repack: bool | None = None,
-        threads_batch: int | None = None,
-        chat_template: str | None = None,
-        lora: ScaledFiles = (),
-        control_vectors: ScaledFiles = (),
-        control_vector_layers: tuple[int, int] | None = None,
-        rope_scaling: Literal["none", "linear", "yarn"] | None = None,
-        rope_freq_base: float | None = None,
-        rope_freq_scale: float | None = None,
-        mmproj: ModelName | bool = True,
-        image_min_tokens: int | None = None,
-        image_max_tokens: int | None = None,
-        device: str | None = None,
-        n_gpu_layers: int | None = None,
-    ) -> None:
-        """`model` is a GGUF file, a Hugging Face folder or `org/repo[:QUANT]`. `cache_ram` is in MiB."""
-        options = BackendOptions(
-            n_ctx=whole("n_ctx", n_ctx or 0, 0),
-            step_rows=whole("n_ubatch", n_ubatch, 1),
-            threads=None if threads is None else whole("threads", threads, 1),
-            batch_threads=None if threads_batch is None else whole("threads_batch", threads_batch, 1),
-            key_type=str(cache_type_k).lower(),
-            value_type=str(cache_type_v).lower(),
-            cache_bytes=None if cache_ram is None else whole("cache_ram", cache_ram, 1) << 20,
-            repack=None if repack is None else bool(repack),
-            device=device,
-            device_layers=None if n_gpu_layers is None else whole("n_gpu_layers", n_gpu_layers, -1),
-        )
-        static = file_path("lookup_cache_static", lookup_cache_static) if lookup_cache_static else None
-        dynamic = file_path("lookup_cache_dynamic", lookup_cache_dynamic) if lookup_cache_dynamic else None
-        drafting = DraftOptions(draft, whole("draft_max", draft_max, 0), draft_model, static, dynamic)
-        rope = rope_overrides(rope_scaling, rope_freq_base, rope_freq_scale)
-        adjustments = Adjustments(_scaled(lora), _scaled(control_vectors), control_vector_layers, rope)
-        if not isinstance(mmproj, str | os.PathLike | bool | None):
-            raise InputError(f"mmproj must be a file, True or False, not {mmproj!r:.40}")
-        media = MediaOptions(
-            mmproj is not False if isinstance(mmproj, bool | None) else file_path("mmproj", mmproj),
-            None if image_min_tokens is None else whole("image_min_tokens", image_min_tokens, 1),
-            None if image_max_tokens is None else whole("image_max_tokens", image_max_tokens, 1),
-        )
-        self._open: Runtime | None = Runtime(model, options, drafting, adjustments, chat_template, media)
+    def __init__(self, model: ModelName, **options: Unpack[LoadOptions]) -> None:
+        """`model` is a GGUF file, a Hugging Face folder or `org/repo[:QUANT]`."""
+        self._open: Model | None = Model(model, options)
         # A program that never calls `close` still saves what it has learned.
-        self._save = weakref.finalize(self, self._open.close) if dynamic else None
+        self._save = weakref.finalize(self, self._open.close) if options.get("lookup_cache_dynamic") else None
 
     def __enter__(self) -> Self:
         return self
@@ -153,98 +47,103 @@ class LLM:
     @property
     def n_ctx(self) -> int:
         """The most tokens in a prompt and its output together."""
-        return self._runtime.n_ctx
+        return self._model.n_ctx
 
     @property
     def end_tokens(self) -> frozenset[int]:
         """The ids with which the model ends a text or a turn."""
-        return self._runtime.tokenizer.end_of_generation
+        return self._model.tokenizer.end_of_generation
 
     @overload
-    def generate(self, prompt: Prompt, **options: Unpack[Options]) -> Completion: ...  # type: ignore[overload-overlap]
+    def generate(self, prompt: Prompt, **options: Unpack[GenerationOptions]) -> Completion: ...  # type: ignore[overload-overlap]
     @overload
-    def generate(self, prompt: Sequence[Prompt], **options: Unpack[Options]) -> list[Completion]: ...
-    def generate(self, prompt: Any, **options: Unpack[Options]) -> Completion | list[Completion]:
+    def generate(self, prompt: Sequence[Prompt], **options: Unpack[GenerationOptions]) -> list[Completion]: ...
+    def generate(self, prompt: Any, **options: Any) -> Completion | list[Completion]:
         """Continues a text or a list of ids. A list of prompts is run as one batch, and gives a list."""
-        many = isinstance(prompt, list | tuple) and all(
-            isinstance(one, str | list | tuple | np.ndarray) for one in prompt
-        )
-        runtime = self._runtime
-        requests = [self._request(runtime.encode(one), options) for one in (prompt if many and prompt else [prompt])]
-        completions = runtime.engine.complete(requests)
+        many, generations = self._generations(prompt, options)
+        completions = _complete(generations)
         return completions if many else completions[0]
 
-    def chat(self, messages: Messages, **options: Unpack[Options]) -> Completion:
-        """The assistant's next message. Control tokens that a message spells out stay ordinary text."""
-        runtime = self._runtime
-        return runtime.engine.complete([self._request(runtime.template.encode(messages), options)])[0]
+    @overload
+    async def agenerate(self, prompt: Prompt, **options: Unpack[GenerationOptions]) -> Completion: ...  # type: ignore[overload-overlap]
+    @overload
+    async def agenerate(self, prompt: Sequence[Prompt], **options: Unpack[GenerationOptions]) -> list[Completion]: ...
+    async def agenerate(self, prompt: Any, **options: Any) -> Completion | list[Completion]:
+        """`generate` for asyncio. Cancelling the task stops the work."""
+        many, generations = await asyncio.to_thread(self._generations, prompt, options)
+        completions = await _acomplete(generations)
+        return completions if many else completions[0]
 
-    def stream(self, prompt: Prompt | Messages, **options: Unpack[Options]) -> Iterator[str]:
+    @overload
+    def chat(self, messages: Messages, **options: Unpack[ChatOptions]) -> Completion: ...
+    @overload
+    def chat(self, messages: Sequence[Messages], **options: Unpack[ChatOptions]) -> list[Completion]: ...
+    def chat(self, messages: Any, **options: Any) -> Completion | list[Completion]:
+        """The assistant's next message. A list of conversations is run as one batch, and gives a list."""
+        many, generations = self._chats(messages, options)
+        completions = _complete(generations)
+        return completions if many else completions[0]
+
+    @overload
+    async def achat(self, messages: Messages, **options: Unpack[ChatOptions]) -> Completion: ...
+    @overload
+    async def achat(self, messages: Sequence[Messages], **options: Unpack[ChatOptions]) -> list[Completion]: ...
+    async def achat(self, messages: Any, **options: Any) -> Completion | list[Completion]:
+        """`chat` for asyncio. Cancelling the task stops the work."""
+        many, generations = await asyncio.to_thread(self._chats, messages, options)
+        completions = await _acomplete(generations)
+        return completions if many else completions[0]
+
+    def events(self, prompt: Prompt | Messages, **options: Unpack[ChatOptions]) -> Iterator[Event]:
+        """The events of `generate` or `chat`, as they come. Closing the iterator stops the work."""
+        return self._events(self._submit(prompt, options))
+
+    async def aevents(self, prompt: Prompt | Messages, **options: Unpack[ChatOptions]) -> AsyncIterator[Event]:
+        """`events` for asyncio."""
+        with await asyncio.to_thread(self._submit, prompt, options) as generation:
+            async for event in generation:
+                yield event
+
+    def stream(self, prompt: Prompt | Messages, **options: Unpack[ChatOptions]) -> Iterator[str]:
         """The text of `generate` or `chat`, in whole characters as it comes. Closing the iterator stops the work."""
-        runtime = self._runtime
-        return self._texts(runtime.engine.stream(self._request(runtime.encode(prompt), options)))
+        return self._texts(self._submit(prompt, _one_choice(options)))
 
-    async def astream(self, prompt: Prompt | Messages, **options: Unpack[Options]) -> AsyncIterator[str]:
-        """`stream` for asyncio. The steps run in the loop's thread pool."""
-        runtime = self._runtime
-        request = self._request(await asyncio.to_thread(runtime.encode, prompt), options)
-        pieces = runtime.engine.stream(request)
-        try:
-            while piece := await asyncio.to_thread(next, pieces, None):
-                yield piece.text
-        finally:
-            request.cancelled = True
+    async def astream(self, prompt: Prompt | Messages, **options: Unpack[ChatOptions]) -> AsyncIterator[str]:
+        """`stream` for asyncio."""
+        with await asyncio.to_thread(self._submit, prompt, _one_choice(options)) as generation:
+            async for event in generation:
+                if isinstance(event, TextDelta):
+                    yield event.text
 
-    @overload
-    def embed(  # type: ignore[overload-overlap]
-        self, texts: str, *, pooling: Pooling | None = None, normalize: bool | int = True, truncate: bool = False
-    ) -> Floats: ...
-    @overload
-    def embed(
-        self, texts: Sequence[Prompt], *, pooling: Literal["none"], normalize: bool | int = True, truncate: bool = False
-    ) -> list[Floats]: ...
-    @overload
-    def embed(
-        self,
-        texts: Sequence[Prompt],
-        *,
-        pooling: Literal["mean", "cls", "last"] | None = None,
-        normalize: bool | int = True,
-        truncate: bool = False,
-    ) -> Floats: ...
-    def embed(
-        self,
-        texts: str | Sequence[Prompt],
-        *,
-        pooling: Pooling | None = None,
-        normalize: bool | int = True,
-        truncate: bool = False,
-    ) -> Floats | list[Floats]:
+    def embed(self, texts: str | Sequence[Prompt], **options: Unpack[EmbedOptions]) -> Any:
         """A float32 row for each text, or one vector for a string. With pooling "none", a matrix in place of each."""
-        embedder, alone = Embedder(self._runtime, pooling), isinstance(texts, str)
-        readings = embedder.inputs([texts] if alone else _listed("texts", texts), "texts", truncate=truncate)
-        norm = (2 if normalize else -1) if isinstance(normalize, bool) else normalize
-        vectors = [vector for vector in embedder.vectors(readings, norm) if vector is not None]
-        if alone or embedder.pooling == "none":
-            return vectors[0] if alone else vectors
-        return np.array(vectors, np.float32).reshape(-1, self._runtime.program.output_width(hidden=True))
+        embeddings = self._embeddings(texts, options)
+        return _stacked(texts, embeddings, [one.values for one in embeddings])
+
+    async def aembed(self, texts: str | Sequence[Prompt], **options: Unpack[EmbedOptions]) -> Any:
+        """`embed` for asyncio."""
+        embeddings = await asyncio.to_thread(self._embeddings, texts, options)
+        return _stacked(texts, embeddings, [one.values async for one in embeddings])
 
     def rerank(self, query: str, documents: Sequence[str], *, truncate: bool = False) -> Floats:
         """A cross-encoder's score for each document, in their order. Higher is more relevant."""
-        embedder = Embedder(self._runtime)
-        scores = embedder.scores(embedder.pairs(query, _listed("documents", documents), truncate=truncate))
-        return np.array([score for score in scores if score is not None], np.float32)
+        return np.array([one.values[0] for one in self._scores(query, documents, truncate)], np.float32)
+
+    async def arerank(self, query: str, documents: Sequence[str], *, truncate: bool = False) -> Floats:
+        """`rerank` for asyncio."""
+        scores = await asyncio.to_thread(self._scores, query, documents, truncate)
+        return np.array([one.values[0] async for one in scores], np.float32)
 
     def tokenize(self, text: str, add_special: bool = False, parse_special: bool = True) -> list[int]:
         """`add_special` adds BOS and EOS where the vocabulary asks; `parse_special` reads control tokens' spellings."""
-        return self._runtime.tokenizer.encode(text, add_special=add_special, parse_special=parse_special)
+        return self._model.tokenizer.encode(text, add_special=add_special, parse_special=parse_special)
 
     def detokenize(self, ids: Iterable[int], special: bool = False) -> str:
         """With `special`, control tokens are spelled out."""
         if not isinstance(ids, Iterable):
             raise InputError(f"expected a list of token ids, not {ids!r:.40}")
         ids = list(ids)
-        return self._runtime.tokenizer.decode(self._runtime.limits.token_ids(ids), special=special) if ids else ""
+        return self._model.tokenizer.decode(self._runtime.limits.token_ids(ids), special=special) if ids else ""
 
     def logits(self, ids: Sequence[int]) -> Floats:
         """The logits that follow each token: float32, one row per token."""
@@ -259,33 +158,69 @@ class LLM:
         return self._runtime.context()
 
     @property
-    def _runtime(self) -> Runtime:
+    def _model(self) -> Model:
         if not self._open:
             raise InputError("the model is closed")
         return self._open
 
-    def _texts(self, pieces: Iterator[Piece]) -> Iterator[str]:
+    @property
+    def _runtime(self) -> Runtime:
+        return self._model.runtime
+
+    def _submit(self, prompt: Any, options: Any) -> Generation:
+        return self._model.submit(
+            ChatRequest(prompt, options) if is_chat(prompt) else GenerateRequest([prompt], options)
+        )
+
+    def _generations(self, prompt: Any, options: Any) -> tuple[bool, list[Generation]]:
+        many = _is_list_of(prompt, str | list | tuple | np.ndarray)
+        return many, [self._submit(one, options) for one in (prompt if many else [prompt])]
+
+    def _chats(self, messages: Any, options: Any) -> tuple[bool, list[Generation]]:
+        many = _is_list_of(messages, list | tuple)
+        return many, [self._model.submit(ChatRequest(one, options)) for one in (messages if many else [messages])]
+
+    def _events(self, generation: Generation) -> Iterator[Event]:
         """Keeps `self` alive, whose end would save the dynamic cache before the stream has added to it."""
-        for piece in pieces:
-            yield piece.text
+        yield from generation
 
-    def _request(self, prompt: prompts.Prompt, options: Options) -> Request:
-        if unknown := options.keys() - Options.__annotations__.keys():
-            raise InputError(f"unknown option {min(unknown)!r}; known: {', '.join(Options.__annotations__)}")
-        given: dict[str, Any] = {name: value for name, value in options.items() if value is not None}
-        sampling = SamplingOptions(**{f.name: given.pop(f.name) for f in fields(SamplingOptions) if f.name in given})
-        return self._runtime.request(prompt, sampling, GenerationOptions(**given))
+    def _texts(self, generation: Generation) -> Iterator[str]:
+        with generation:
+            yield from (event.text for event in generation if isinstance(event, TextDelta))
 
+    def _embeddings(self, texts: Any, options: EmbedOptions) -> Embeddings:
+        return self._model.submit(EmbedRequest([texts] if isinstance(texts, str) else texts, options, name="texts"))
 
-def _listed(name: str, items: Any) -> list[Any]:
-    if isinstance(items, str | bytes) or not isinstance(items, Iterable):
-        raise InputError(f"{name} must be a list, not {items!r:.40}")
-    return list(items)
+    def _scores(self, query: str, documents: Sequence[str], truncate: bool) -> Embeddings:
+        query = "" if query is None else query
+        return self._model.submit(EmbedRequest(documents, {"truncate": truncate}, query, "documents"))
 
 
-def _scaled(files: ScaledFiles) -> list[tuple[Path, float]]:
-    paths = [files] if isinstance(files, str | os.PathLike) else files
-    if not isinstance(paths, list | tuple | Mapping) or not all(isinstance(path, str | os.PathLike) for path in paths):
-        raise InputError(f"expected a file, a list of files, or a dict from files to scales, not {files!r:.60}")
-    scaled = paths.items() if isinstance(paths, Mapping) else [(path, 1.0) for path in paths]
-    return [(file_path("an adapter", path), scale) for path, scale in scaled]
+def _is_list_of(given: object, kinds: Any) -> bool:
+    return isinstance(given, list | tuple) and bool(given) and all(isinstance(one, kinds) for one in given)
+
+
+def _one_choice(options: ChatOptions) -> ChatOptions:
+    if options.get("n") not in (None, 1):
+        raise InputError("n must be 1 in a stream of text: use events, which tells the choices apart")
+    return options
+
+
+def _complete(generations: list[Generation]) -> list[Completion]:
+    with ExitStack() as stack:
+        for generation in generations:
+            stack.enter_context(generation).start()
+        return [generation.result()[0] for generation in generations]
+
+
+async def _acomplete(generations: list[Generation]) -> list[Completion]:
+    with ExitStack() as stack:
+        for generation in generations:
+            stack.enter_context(generation).start_in_background()
+        return [(await generation.aresult())[0] for generation in generations]
+
+
+def _stacked(texts: object, embeddings: Embeddings, vectors: list[Floats]) -> Floats | list[Floats]:
+    if isinstance(texts, str):
+        return vectors[0]
+    return vectors if embeddings.pooling == "none" else np.array(vectors, np.float32).reshape(-1, embeddings.width)

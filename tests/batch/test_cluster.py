@@ -12,6 +12,7 @@ from types import SimpleNamespace
 import psutil
 import pytest
 
+from forerun import ForerunError
 from forerun.batch import cluster
 from forerun.batch.rows import Row
 from tests.batch.files import answers, chat, write
@@ -32,7 +33,8 @@ def test_two_workers_of_which_one_is_killed_give_the_results_of_one_process(fore
         assert len(target.read_bytes().splitlines()) < 120
 
         for process in psutil.Process(job.pid).children():  # a local Ray keeps to this machine
-            assert "dashboard.py" not in " ".join(process.cmdline())
+            if "dashboard.py" in " ".join(process.cmdline()):
+                assert {process.environ()[f"{kind}_proxy"][:17] for kind in ("http", "https")} == {"http://127.0.0.1:"}
             if process.name() in ("gcs_server", "raylet"):
                 hosts = {one.laddr.ip.removeprefix("::ffff:") for one in process.net_connections()}
                 assert all(ip_address(host).is_loopback for host in hosts)
@@ -54,30 +56,49 @@ def test_an_address_where_nothing_listens_is_refused_at_once(forerun, tiny, tmp_
     assert f"cannot reach Ray at {address}" in done.stderr
 
 
+class LostError(Exception):
+    pass
+
+
 class Actor:
-    """Answers its first calls, and then none, as one does whose node has gone."""
+    """Answers its first calls, and is then lost. With None, Ray never finds a place for it."""
 
-    def __init__(self, calls):
+    def __init__(self, calls, record="same"):
         self.calls = calls
-        self.ping = self.answer = SimpleNamespace(remote=self.call)
+        self.ready = SimpleNamespace(remote=lambda: self.call(("1 on here", {"model_file": record})))
+        self.answer = SimpleNamespace(remote=lambda row: self.call(row.line))
 
-    def call(self, row=None):
-        reply, self.calls = Future(), self.calls - 1
-        if self.calls >= 0:
-            reply.set_result(row and row.line)
+    def call(self, result):
+        reply = Future()
+        if self.calls is not None:
+            self.calls -= 1
+            reply.set_result(result) if self.calls >= 0 else reply.set_exception(LostError())
         return SimpleNamespace(future=lambda: reply)
 
 
-def test_rows_leave_a_worker_that_is_never_restarted(monkeypatch):
-    monkeypatch.setattr(cluster, "_PATIENCE_SECONDS", 0.01)
-    gone = Actor(2)
-    dispatcher = cluster.Dispatcher([Actor(999), Actor(0), gone], places=2)
-
+def dispatch(actors, count, killed=None):
     async def work():
+        dispatcher = cluster.Dispatcher(iter(actors).__next__, (killed or []).append, (LostError,), count, places=2)
+        await dispatcher.record()
         return await asyncio.gather(*(dispatcher.answer(Row(line, "")) for line in range(1, 21)))
 
-    assert asyncio.run(work()) == list(range(1, 21))
-    assert gone.calls < 0
+    return asyncio.run(work())
+
+
+def test_rows_leave_a_worker_that_is_never_replaced():
+    killed = [None]
+    assert dispatch([Actor(999), Actor(None), gone := Actor(2), Actor(None)], 3, killed) == list(range(1, 21))
+    assert killed == [None, gone]
+
+
+def test_a_job_ends_when_its_workers_keep_dying():
+    with pytest.raises(LostError):
+        dispatch((Actor(1) for _ in range(999)), 1)
+
+
+def test_workers_with_different_models_are_refused():
+    with pytest.raises(ForerunError, match="the workers differ"):
+        dispatch([Actor(999), Actor(999, "other")], 2)
 
 
 @pytest.mark.parametrize(

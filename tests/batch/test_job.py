@@ -1,7 +1,10 @@
+import errno
 import json
+import shutil
 import subprocess
 import sys
 import time
+from pathlib import Path
 
 import pytest
 from filelock import FileLock
@@ -80,7 +83,8 @@ def test_a_bad_row_gets_an_error_with_its_line_and_the_job_goes_on(batch, tmp_pa
     write(tmp_path / "in.jsonl", [b"", *(line for line, _ in cases), chat(7)])
     done = batch("--max-body", 1)
     *failed, last = read(tmp_path / "out.jsonl")
-    assert (done.returncode, last["error"], json.loads(done.stdout)["failed"]) == (0, None, len(cases))
+    assert (done.returncode, last["error"], json.loads(done.stdout)["failed"]) == (1, None, len(cases))
+    assert "11 of 12 rows failed" in done.stderr
     for line, (result, (_, cause)) in enumerate(zip(failed, cases, strict=True), 2):
         assert result["error"]["line"] == line
         assert result["error"]["message"].startswith(f"line {line}: ")
@@ -170,3 +174,39 @@ def test_a_killed_job_resumes_with_no_row_lost_or_doubled(batch, tiny, tmp_path)
 def test_rows_are_read_a_window_at_a_time():
     endless = (rows_module.Row(line, str(line), "/v1/completions", b"{}") for line in range(1, 10**9))
     assert next(rows_module.by_prefix(endless)).line == 1
+
+
+def test_a_job_is_not_resumed_with_other_settings_or_another_model(batch, tiny, tmp_path):
+    model, target = tmp_path / "model.gguf", tmp_path / "out.jsonl"
+    shutil.copy(tiny(), model)
+    write(tmp_path / "in.jsonl", [chat(1), chat(2) | {"url": "/"}])
+    batch("--temp", 0.5, model=model)
+    before = target.read_bytes()
+    write(tmp_path / "in.jsonl", [chat(1), chat(2)])
+    for flags, cause in [
+        ([], "temperature at 0.5, and this job has the default"),
+        (["--temp", 0.5, "--top-k", 3], "top_k at the default, and this job has 3"),
+        (["--temp", 0.5, "-ctk", "q8_0"], "cache_type_k"),
+        (["--temp", 0.5, "--chat-template", "zephyr"], "chat_template"),
+    ]:
+        done = batch(*flags, model=model)
+        assert (done.returncode, cause in done.stderr) == (1, True), done.stderr
+    shutil.copy(tiny(weights="Q4_0"), tmp_path / "other")
+    (tmp_path / "other").replace(model)
+    assert "another model file of the same name" in batch("--temp", 0.5, model=model).stderr
+    assert target.read_bytes() == before
+
+    done = batch("--temp", 0.5, "--top-k", 40, "--draft", "off", "-ub", 8, "-np", 1)
+    assert (done.returncode, json.loads(done.stdout)["resumed"]) == (0, 1)
+
+
+def test_a_full_disk_names_the_output(batch, tmp_path, monkeypatch):
+    def full(path, mode="r", *arguments, **options):
+        if mode == "ab":
+            raise OSError(errno.ENOSPC, "No space left on device")
+        return usual(path, mode, *arguments, **options)
+
+    write(tmp_path / "in.jsonl", [chat(1)])
+    usual = Path.open
+    monkeypatch.setattr(Path, "open", full)
+    assert f"{tmp_path / 'out.jsonl'}: No space left" in batch().stderr

@@ -131,3 +131,19 @@ def test_published_templates(exchange, allows, tokenizer, llama_cpp_source, name
     assert "probe-small" in asked.text()
     assert allows(asked, FAMILIES[kind].calls(OSLO))
     assert read(asked, FAMILIES[kind].calls(OSLO)) == ("", "", [OSLO])
+
+
+def test_mistral_nemo_sees_the_system_prompt_after_a_tool_result(exchange, llama_cpp_source):
+    source = (llama_cpp_source / "models" / "templates" / "mistralai-Mistral-Nemo-Instruct-2407.jinja").read_text()
+    asking = [said("system", "Be brief."), *ASK]
+    answered = [*asking, called({"name": "clock", "arguments": "{}"}), said("tool", "noon")]
+    before, after = (exchange(source, messages, tools=TOOLS).text() for messages in (asking, answered))
+    assert "[INST]Be brief.\n\nRain in Oslo?[/INST]" in before
+    assert after.startswith(before)
+
+
+def test_a_template_that_drops_the_system_prompt_beside_tools_is_given_it_as_the_users(exchange):
+    source = HERMES.replace("for m in messages", "for m in messages if not (tools and m.role == 'system')")
+    messages = [said("system", "Be brief."), *ASK]
+    assert "system\nBe brief." in exchange(source, messages).text()
+    assert "user\nBe brief.\n\nRain" in exchange(source, messages, tools=TOOLS).text()

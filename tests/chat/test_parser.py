@@ -103,3 +103,13 @@ def test_long_and_deep_replies(exchange):
     head = '<tool_call>{"name": "weather", "arguments": {"city": '
     parts = parts_of(exchange(HERMES.source, tools=TOOLS), *" " * 20_000, head, *"[" * 5000, "?!")
     assert parts[1] == ("arguments", '{"city": ' + "[" * 5000 + "]" * 5000 + "}")
+
+
+@pytest.mark.parametrize("choice", ["required", "auto"])
+def test_the_markup_of_a_call_that_is_cut_off_is_no_content(exchange, family, choice):
+    asked, text = exchange(family.source, tools=TOOLS, choice=choice), family.calls(OSLO)
+    # Where text may come too, it is a call only from the end of its opener on. Llama's has none.
+    opener = re.match(r"<[^>]*>|\[\w+\]", text)
+    first = 1 if choice == "required" else opener.end() if opener else text.index("city")
+    for end in range(first, len(text)):
+        assert "content" not in dict(parts_of(asked, text[:end])), text[:end]

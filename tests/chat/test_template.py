@@ -6,7 +6,6 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from forerun.chat.growing import Conversation
 from forerun.chat.template import CHATML, ChatTemplate
 from forerun.errors import InputError, ModelError
 from tests.text.vocabularies import bpe, spm
@@ -98,15 +97,6 @@ def test_a_reply_in_channels_shows_them_and_can_be_sent_back(build):
     template = ChatTemplate(tokenizer, "{{ messages[0].thinking }}|{{ messages[0].content }}")
     assert template.render([{"role": "assistant", "content": reply}]) == "A\ngreeting.|Hi <b>"
     assert template.encode(said(reply)) == list(b"|" + reply.encode())
-
-
-def test_a_template_that_closes_a_finished_chat_loses_no_later_message(tokenizer):
-    source = CHATML.replace("<|im_end|>\n", "<|im_end|>").replace("{% endif %}", "{% else %}</s>{% endif %}")
-    chat = Conversation(ChatTemplate(tokenizer, source), "Be brief.")
-    chat.say("Hi")
-    chat.hear("Hello")
-    added = tokenizer.decode(chat.say("More").added, special=True)
-    assert added == "<|im_start|>user\nMore<|im_end|><|im_start|>assistant\n"
 
 
 def test_text_parts_are_joined_by_newlines(tokenizer):

@@ -24,11 +24,11 @@ def test_an_image_goes_first_or_at_the_marker(forerun, sighted, photo):
         done = forerun("run", *files, "--image", photo, "-st", "-p", prompt, *GREEDY)
         assert done.stdout.strip() == llm.chat(asking(*parts), temperature=0, max_tokens=8).text.strip()
     raw = "<|im_start|>user\nIs <__media__> it?<|im_end|>\n<|im_start|>assistant\n"
-    assert forerun("run", *files, "--image", photo, "-no-cnv", "-p", raw, *GREEDY).stdout == done.stdout
+    assert forerun("run", *files, "--image", photo, "-no-cnv", "-p", raw, *GREEDY).stdout == done.stdout + "\n"
 
 
 def test_images_in_a_conversation(forerun, sighted, photo, typed):
-    command = "run", "-m", sighted(), "--temp", 0, "-n", 40, "--simple-io"
+    command = "run", "-m", sighted(), "--temp", 0, "-n", 40, "-cnv"
     typed(f"Hello\n/image absent.png\n/image {photo}\nWhat?\nAnd?\n")
     done = forerun(*command)
     assert (done.returncode, "absent.png: there is no file" in done.stderr) == (0, True)

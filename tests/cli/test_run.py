@@ -1,4 +1,3 @@
-import argparse
 import io
 import os
 import re
@@ -9,6 +8,7 @@ import pytest
 from forerun import LLM
 from forerun.backends.cpu import CpuBackend
 from forerun.cli import run
+from forerun.cli.parser import Parser
 
 GREEDY = "--temp", 0
 FLAG = re.compile(r"(?:^|(?<=, )|(?<=,  )|(?<=,   )|(?<=,    ))--?[a-zA-Z][\w-]*")
@@ -32,7 +32,7 @@ def test_a_conversation_remembers_its_turns(forerun, smollm, typed):
         messages.append({"role": "user", "content": said})
         messages.append({"role": "assistant", "content": llm.chat(messages, temperature=0).text})
     first, second = messages[1]["content"], messages[3]["content"]
-    assert forerun("run", "-m", smollm, *GREEDY).stdout == f"\n> {first}\n\n> {second}\n\n> EOF by user\n\n\n"
+    assert forerun("run", smollm, "-cnv", *GREEDY).stdout == f"\n> {first}\n\n> {second}\n\n> \n"
 
 
 def test_colour_marks_the_accepted_tokens(forerun, smollm):
@@ -67,6 +67,9 @@ def test_colour_marks_the_accepted_tokens(forerun, smollm):
         (["-c", 256, "--context-shift", "--keep", 300, "-p", "~" * 254], "254"),
         (["--adaptive-target", 0.5], "--adaptive-target is not supported"),
         (["-Cr", "900-901"], "cores"),
+        (["--chat-template-file", os.devnull], f"{os.devnull} is empty"),
+        (["--grammar", 'root ::= "a"', "-j", "{}"], "either a grammar or a JSON schema"),
+        (["--top-k", "many"], "'many' is not a whole number"),
         (["-lcs", "absent.ngrams"], "absent.ngrams"),
     ],
 )
@@ -80,12 +83,10 @@ def test_a_mistake_is_one_line(forerun, tiny, arguments, message):
 def test_every_flag_of_llama_completion_is_known(llama_cpp):
     usage = llama_cpp("completion", "--help").stdout
     flags = {flag for line in usage.splitlines() if re.match(r"--?[a-zA-Z]", line) for flag in FLAG.findall(line[:40])}
-    parser = argparse.ArgumentParser()
+    parser = Parser()
     run.configure(parser)
     assert len(flags) > 200
-    assert {
-        flag for flag in flags if not any(known.startswith(flag) for known in parser._option_string_actions)
-    } == set()
+    assert {flag for flag in flags if not any(known.startswith(flag) for known in parser.flags)} == set()
 
 
 def test_a_flag_without_effect_is_named(forerun, tiny):
@@ -109,15 +110,15 @@ def test_no_input_ends_a_conversation(forerun, tiny, monkeypatch):
 def test_the_budget_of_a_single_turn_is_the_replys(forerun, tiny, typed):
     typed("a question that is longer than the budget\n")
     result = forerun("run", "-m", tiny(), "-cnv", "-st", "-n", 4, "--grammar", 'root ::= "x"{9}')
-    assert result.stdout == "\n> xxxx\n\n"
+    assert result.stdout == "xxxx\n"
 
 
 def test_the_log_can_be_silenced_or_copied(forerun, tiny, tmp_path, monkeypatch):
-    monkeypatch.setenv("LLAMA_ARG_N_PREDICT", "2")
+    monkeypatch.setenv("LLAMA_ARG_PORT", "2")
     common = "run", "-m", tiny(), "-no-cnv", "-p", "a", "-n", 1, "-sm", "row"
     copied = forerun(*common, "--log-file", tmp_path / "log")
     assert forerun(*common, "--log-disable").stderr == ""
-    assert "LLAMA_ARG_N_PREDICT has no effect" in copied.stderr == (tmp_path / "log").read_text()
+    assert "LLAMA_ARG_PORT has no effect" in copied.stderr == (tmp_path / "log").read_text()
 
 
 def test_files_as_windows_saves_them(forerun, tiny, tmp_path):
@@ -128,7 +129,7 @@ def test_files_as_windows_saves_them(forerun, tiny, tmp_path):
         for flag, text in texts.items():
             (tmp_path / flag).write_text(text, encoding, newline=newline)
         files = [part for flag in texts for part in (flag, tmp_path / flag)]
-        return forerun("run", "-m", tiny(), "-st", "-n", 9, "-s", 1, *files).stdout
+        return forerun("run", "-m", tiny(), "-st", "--display-prompt", "-n", 9, "-s", 1, *files).stdout
 
     assert output("utf-8-sig", "\r\n") == output("utf-8", "\n")
     assert re.match(r"be\nbrief\none\ntwo\n[a-z]", output("utf-8", "\n"))
@@ -142,7 +143,7 @@ def test_a_template_that_rewrites_history_is_followed_from_the_first_change(fore
     said, spans, run_step = ["~" * 70, "second", "third"], [], CpuBackend.run
     monkeypatch.setattr(CpuBackend, "run", lambda self, batch, **_: spans.extend(batch) or run_step(self, batch))
     typed("\n".join(said))
-    forerun("run", "-m", tiny(), "--chat-template", template, "--grammar", 'root ::= "ok"', "--draft", "off")
+    forerun("run", tiny(), "-cnv", "--chat-template", template, "--grammar", 'root ::= "ok"', "--draft", "off")
     llm = LLM(tiny())
     prompts = [span for span in spans if len(span.tokens) > 1]
     assert [llm.detokenize(span.tokens) for span in prompts] == [said[0], "...second", "...third"]
@@ -154,11 +155,21 @@ def test_a_conversation_goes_on_across_shifts_whatever_the_steps(forerun, tiny, 
         typed(("~" * 60 + "\n") * 8)
         grammar = "root ::= [a-z]{40}"
         return forerun(
-            "run", "-m", tiny(), "-c", 256, "--context-shift", "-s", 1, "--grammar", grammar, *options
+            "run", tiny(), "-cnv", "-c", 256, "--context-shift", "-s", 1, "--grammar", grammar, *options
         ).stdout
 
     assert len(re.findall(r"> [a-z]{40}\n", talk())) == 8
     assert talk() == talk("--draft", "off", "-ub", 7, "-t", 1, "-tb", 3, "--poll", 0)
+
+
+def test_a_raw_text_goes_on_across_shifts_between_inputs(forerun, tiny, typed):
+    def talk(*options):
+        typed(("~" * 60 + "\n") * 8)
+        flags = "-no-cnv", "-if", "-p", "a", "-c", 256, "--context-shift", "-s", 1, "--grammar", "root ::= [a-z]{40}"
+        return forerun("run", tiny(), *flags, *options).stdout
+
+    assert len(re.findall(r"[a-z]{40}\n", talk())) == 8
+    assert talk() == talk("--draft", "off", "-ub", 7)
 
 
 class TestPromptCache:

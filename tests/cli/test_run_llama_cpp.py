@@ -24,14 +24,6 @@ CASES = [
     (r"-no-cnv -p '<|im_start|>user\nSay yes.<|im_end|>\n<|im_start|>assistant\nYes' -sp -l 2+9 -n 12", ""),
     (f"{STORY} -n 20 -r ' named' -r ','", ""),
     (f"{DIALOGUE} -n 9 -r User:", ""),
-    (f"--jinja -st {QUESTION} -n 12", ""),
-    (f"--no-jinja -st {QUESTION} -sys 'Be brief.' -sp -n 12", ""),
-    (f"-st {QUESTION} --chat-template chatml -n 10", ""),
-    (f"--no-jinja -st {QUESTION} --chat-template llama3 -n 6", ""),
-    (f"--jinja {QUESTION} -l 2+7", "And 3 + 3?\n"),
-    ("--jinja -l 2+7", "Say hello.\nSay it in French.\n"),
-    ("--jinja -st -l 2+7", "Say hello.\nNever read.\n"),
-    ("--jinja -mli -l 2+7", "Add these:\n2 and 2/\nThanks.\\\n"),
     (f"{STORY} -i -n 5", "\n They went \\\nhome\n"),
     (f"{STORY} -if -n 6", " dog\n"),
     (f"{STORY} -i -n 3", " cat and a very old dog\n\n"),
@@ -50,6 +42,18 @@ CASES = [
     (f"{STORY} -n 10 --rope-freq-base 20000 --rope-freq-scale 0.8", ""),
     (f"{STORY} -n 10 --lora-scaled {{folder}}/lora.gguf:0.7", ""),
     (f"{STORY} -n 10 --control-vector {{folder}}/vector.gguf --control-vector-layer-range 5 20", ""),
+]
+
+# A conversation is laid out otherwise than in llama-completion, but has the same replies.
+CHATS = [
+    (f"--jinja -st {QUESTION} -n 12", ""),
+    (f"--no-jinja -st {QUESTION} -sys 'Be brief.' -sp -n 12", ""),
+    (f"-st {QUESTION} --chat-template chatml -n 10", ""),
+    (f"--no-jinja -st {QUESTION} --chat-template llama3 -n 6", ""),
+    (f"--jinja -cnv {QUESTION} -l 2+7", "And 3 + 3?\n"),
+    ("--jinja -cnv -l 2+7", "Say hello.\nSay it in French.\n"),
+    ("--jinja -cnv -i -st -l 2+7", "Say hello.\nNever read.\n"),
+    ("--jinja -mli -l 2+7", "Add these:\n2 and 2/\nThanks.\\\n"),
 ]
 
 
@@ -77,6 +81,12 @@ def outputs(forerun, llama_cpp, folder, typed):
 def test_stdout_is_llama_completions(outputs, line, text):
     ours, theirs = outputs(line, text)
     assert ours == theirs
+
+
+@pytest.mark.parametrize(("line", "text"), CHATS, ids=[line[-50:] for line, _ in CHATS])
+def test_replies_are_llama_completions(outputs, line, text):
+    ours, theirs = outputs(f"{line} --no-display-prompt", text)
+    assert ours.rstrip() == theirs.replace(" [end of text]", "").replace("EOF by user", "").rstrip()
 
 
 def test_self_extend_differs_only_in_that_llama_cpp_turns_the_keys_the_wrong_way(outputs, monkeypatch):

@@ -1,5 +1,6 @@
 """`run` on a real terminal."""
 
+import json
 import os
 import sys
 from contextlib import contextmanager
@@ -41,7 +42,6 @@ def test_lines_can_be_edited_recalled_and_continued(smollm):
         answer(child, 3 * UP + "\r")
         child.expect("Paris")
         answer(child, "\x04")
-        child.expect("EOF by user")
         child.expect("eval time")
         assert exit_status(child) == 0
 
@@ -57,6 +57,22 @@ def test_ctrl_c_returns_control_while_writing_and_ends_the_run_while_waiting(tin
         child.expect("eval time")
         child.expect("Interrupted by user")
         assert exit_status(child) == 130
+
+
+def test_ctrl_c_clears_a_half_typed_line(tiny, tmp_path):
+    with terminal(tiny(), "--grammar", 'root ::= "ok"') as child:
+        answer(child, "a first line\\\r")
+        answer(child, "a slip\x03\x03")
+        answer(child, "another slip\x03Hello\r")
+        answer(child, f"/save {tmp_path / 'chat'}\r")
+        answer(child, "/bye\r")
+        assert exit_status(child) == 0
+    assert [message["content"] for message in json.loads((tmp_path / "chat").read_text())] == ["Hello", "ok"]
+
+
+def test_a_prompt_in_words_is_answered_once(tiny):
+    with terminal(tiny(), "--grammar", 'root ::= "ok"', "Hello", "--no-perf") as child:
+        assert (exit_status(child), child.before) == (0, "ok\r\n")
 
 
 def test_ctrl_c_ends_a_run_that_is_not_interactive(tiny):

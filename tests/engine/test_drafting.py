@@ -9,6 +9,7 @@ import pytest
 from forerun import LLM, ForerunError
 from forerun.backends.cpu import CpuBackend
 from forerun.sampling import Sampler
+from tests.prompts import prompt_of
 
 PROMPT = [5, 6, 7, 8, 9] * 6
 GREEDY = {"temperature": 0, "ignore_eos": True}
@@ -62,7 +63,7 @@ def test_a_draft_that_runs_past_the_end_of_a_turn_is_cut_there(smollm):
     question = [{"role": "user", "content": "What is the capital of France?"}]
     plain = LLM(smollm, draft="off")
     answer = plain.chat(question, temperature=0)
-    prompt = plain._runtime.encode(question)
+    prompt = prompt_of(plain, question)
     follow_up = [*question, {"role": "assistant", "content": answer.text}, {"role": "user", "content": "And Spain?"}]
 
     llm = LLM(smollm, draft=Oracle([*prompt, *answer.tokens, 100, 101]), draft_max=500)

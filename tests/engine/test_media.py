@@ -7,6 +7,7 @@ import pytest
 from forerun import LLM, ContextOverflowError, InputError, ModelError, _native
 from forerun.media.vision import Vision
 from tests.checkpoints import TEXT
+from tests.prompts import prompt_of
 from tests.vision_checkpoints import FAMILIES, asking, picture
 
 SAMPLED = {"seed": 5, "ignore_eos": True, "max_tokens": 24, "temperature": 3, "min_p": 0}
@@ -79,7 +80,7 @@ def test_prefixes_end_at_an_image_that_differs(sighted, family, encoded):
     llm = LLM(sighted(family))
     ask(llm)
     changed = asking("Once upon a time", WIDE, "there was", picture(45, 83, 2), "a little engine")
-    prompt, old = llm._runtime.encode(changed), llm._runtime.encode(MESSAGES)
+    prompt, old = prompt_of(llm, changed), prompt_of(llm, MESSAGES)
     parting = next(at for at, (a, b) in enumerate(zip(prompt, old, strict=True)) if a != b)
     out = ask(llm, changed)
     assert out.timings.cache_n == parting or (family == "qwen35" and out.timings.cache_n < parting)
@@ -94,7 +95,7 @@ def test_a_saved_state_holds_the_images(sighted, family, tmp_path, encoded):
     llm = LLM(sighted(family))
     expected = ask(llm).tokens
     with llm.context() as context:
-        context.save(context.sequence(llm._runtime.encode(MESSAGES)), tmp_path / "state")
+        context.save(context.sequence(prompt_of(llm, MESSAGES)), tmp_path / "state")
     encoded.clear()
     restarted, other = LLM(sighted(family)), LLM(sighted(family), cache_type_k="f32")
     for each in restarted, other:
@@ -117,7 +118,7 @@ def test_a_text_with_images_ends_when_the_context_is_full(sighted):
 
 def test_the_tokens_of_an_image_can_be_limited(sighted):
     def cells(family, image, **options):
-        return sum(token < 0 for token in LLM(sighted(family), **options)._runtime.encode(asking(image)))
+        return sum(token < 0 for token in prompt_of(LLM(sighted(family), **options), asking(image)))
 
     assert cells("qwen2vl", WIDE, image_max_tokens=30) == 28
     assert cells("qwen2vl", WIDE, image_min_tokens=200) == 209

@@ -53,7 +53,7 @@ def test_files_and_cached_models_import_nothing_heavy(folder, hub):
 def test_a_name_that_is_no_repository_stays_off_the_network_and_out_of_the_cache(hub, cache, name):
     with pytest.raises(ModelError) as caught:
         resolve(name)
-    assert str(caught.value) == f"{name} does not exist"
+    assert str(caught.value).partition(", and short names")[0] == f"{name} does not exist"
     assert hub.requests == []
     assert not cache.exists()
 

@@ -223,3 +223,14 @@ def test_two_processes_share_one_download(hub):
     hub.proceed.set()
     assert first.communicate()[0] == second.communicate()[0] == f"{resolve('org/repo')}\n"
     assert hub.downloads == ["m.gguf"]
+
+
+def test_the_hubs_address_may_come_first(hub):
+    hub.repositories["org/m"] = ready("m-Q4_K_M.gguf", "m-Q8_0.gguf")
+    assert resolve("hf.co/org/m:q8_0") == resolve("https://huggingface.co/org/m:Q8_0") == resolve("org/m:Q8_0")
+    assert resolve("hf.co/org/m:latest") == resolve("org/m")
+
+
+def test_a_short_name_gets_a_hint():
+    with pytest.raises(ModelError, match=r"smollm2:135m does not exist.*ORG/REPO"):
+        resolve("smollm2:135m")

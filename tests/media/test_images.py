@@ -108,7 +108,7 @@ def test_sources(tmp_path):
     closed, within = Sources(), Sources(folder)
     wrapped = "DATA:image/png;base64," + base64.encodebytes(saved(UPRIGHT)).decode().rstrip("=\n")
     for sources, source in (closed, data_url(UPRIGHT)), (closed, wrapped), (within, "file://a%20b.png"):
-        assert sources.read(source).digest == Sources(True).read(folder / "a b.png").digest
+        assert sources.read(source).digest == Sources().read(folder / "a b.png").digest
     for sources, source, cause in (
         (closed, str(folder / "a b.png"), "--media-path"),
         (within, "http://127.0.0.1/a.png", "--media-urls"),

@@ -11,6 +11,7 @@ from safetensors.numpy import load_file, save_file
 
 from forerun import LLM, ModelError
 from forerun.convert.projector import read_projector
+from tests.prompts import prompt_of
 from tests.vision_checkpoints import FAMILIES, IMAGE, asking, convert_both, make_sighted, picture
 
 EXACT = {"cache_type_k": "f32", "cache_type_v": "f32", "draft": "off"}
@@ -34,7 +35,7 @@ def test_two_images_of_different_shapes(tmp_path, family, sampled):
     messages = asking("Once upon a time", images[0], "there was", images[1], "a little engine")
     llm = LLM(tmp_path / "model.gguf", mmproj=tmp_path / "mmproj.gguf", **EXACT)
     out = llm.chat(messages, max_tokens=6, ignore_eos=True, logit_bias={IMAGE: False}, seed=1)
-    ids = [IMAGE if token < 0 else token for token in llm._runtime.encode(messages)] + out.tokens[:-1]
+    ids = [IMAGE if token < 0 else token for token in prompt_of(llm, messages)] + out.tokens[:-1]
     pixels = processor([images] if family == "smolvlm" else images, return_tensors="pt")
     expected = their_logits(model, ids, pixels)[-6:]
     ours = np.frombuffer(b"".join(sampled), np.float32).reshape(expected.shape)
@@ -76,7 +77,7 @@ def test_smolvlm_describes_a_picture_and_remembers_it(download, tmp_path, monkey
     processor = transformers.AutoProcessor.from_pretrained(folder)
     theirs = processor(text=processor.apply_chat_template(messages, add_generation_prompt=True), images=[image])
     placeholder = processor.tokenizer.convert_tokens_to_ids("<image>")
-    assert [placeholder if token < 0 else token for token in llm._runtime.encode(messages)] == theirs["input_ids"][0]
+    assert [placeholder if token < 0 else token for token in prompt_of(llm, messages)] == theirs["input_ids"][0]
 
     first = llm.chat(messages, temperature=0, max_tokens=16)
     assert "red" in first.text.lower()

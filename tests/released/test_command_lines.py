@@ -32,7 +32,7 @@ def flags_by_command():
 @pytest.fixture
 def refusal(forerun):
     """Why a line is refused, or None. An unknown flag is added, so that the whole line is parsed and nothing runs."""
-    Path("FILE").write_text("{}")
+    Path("FILE").write_text('{"title": "{{ 1 }}"}')  # it is both JSON and Jinja
     Path("TYPES").write_text("attn=q8_0")
 
     def parse(line):

@@ -4,6 +4,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from forerun import InputError, _native
+from forerun.options import checked
 from forerun.sampling import Sampler, SamplingOptions
 from forerun.sampling.candidates import Candidates, mirostat_1
 
@@ -24,7 +25,7 @@ class Letters:
 
 
 def sampler_for(history=(), **options):
-    return Sampler(SamplingOptions(**OFF | options), Letters(), list(history), 512)
+    return Sampler(checked(SamplingOptions, OFF | options), Letters(), list(history), 512)
 
 
 def frequencies(chances, draws=4000, **options):
@@ -71,7 +72,7 @@ def test_tokens_are_drawn_as_often_as_the_filters_say(options, weights):
 
 def adjusted(sampler, logits):
     candidates = Candidates(np.array(logits, np.float32))
-    for stage in sampler._repeats.values():
+    for stage in sampler._chain._followers:
         candidates = stage(candidates)
     return candidates.logits
 
@@ -160,4 +161,4 @@ def test_top_k_is_the_start_of_a_stable_sort(values, k):
 )
 def test_impossible_options_are_named(options):
     with pytest.raises(InputError, match=next(iter(options))):
-        SamplingOptions(**options)
+        checked(SamplingOptions, options)

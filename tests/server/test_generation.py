@@ -125,7 +125,10 @@ def test_a_character_that_takes_four_tokens_comes_whole(server):
     smile = [[byte] for byte in "😀".encode()]
     assert chunks(grammar='root ::= "😀"', max_tokens=4) == (["😀"], smile)
     assert chunks(grammar='root ::= "😀"', max_tokens=2) == (["�"], smile[:2])
-    assert chunks(logit_bias={str(server.service.runtime.tokenizer.ids["ÿ"]): 100}, max_tokens=1) == (["�"], [[255]])
+    assert chunks(logit_bias={str(server.service.model.runtime.tokenizer.ids["ÿ"]): 100}, max_tokens=1) == (
+        ["�"],
+        [[255]],
+    )
 
 
 def test_a_limit_of_zero_warms_the_cache_and_cache_prompt_turns_it_off(server):
@@ -209,3 +212,25 @@ def test_metrics_count_what_was_generated(server):
     after = read()
     assert after["llamacpp:tokens_predicted_total"] - before["llamacpp:tokens_predicted_total"] == 24
     assert (after["llamacpp:requests_processing"], after["llamacpp:kv_pages_held"]) == (0, 0)
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_echo_gives_the_prompt_as_it_was_sent(server, llm, stream):
+    prompt = "<|im_start|>user\nthe river<|im_end|> é"
+    for sent in prompt, llm.tokenize(prompt):
+        body = {"prompt": sent, "echo": True, "logprobs": 0, "max_tokens": 1, "grammar": 'root ::= "x"'}
+        reply = events(server, "/v1/completions", **body)[0] if stream else server.ask("/v1/completions", **body)
+        choice = reply["choices"][0]
+        assert choice["text"] == prompt + "x"
+        for token, offset in zip(choice["logprobs"]["tokens"], choice["logprobs"]["text_offset"], strict=True):
+            assert token.startswith("bytes:") or choice["text"].startswith(token, offset)
+        assert choice["logprobs"]["text_offset"][-1] == len(prompt)
+
+
+def test_llama_cpps_variables_stand_in_for_flags(serve, tiny, monkeypatch):
+    for name, value in {"CTX_SIZE": "256", "N_PARALLEL": "3", "ENDPOINT_METRICS": "1", "TOP_K": "7"}.items():
+        monkeypatch.setenv(f"LLAMA_ARG_{name}", value)
+    props = serve(tiny(), "--top-k", 9).get("/props").json()
+    settings = props["default_generation_settings"]
+    assert (settings["n_ctx"], props["total_slots"], props["endpoint_metrics"]) == (256, 3, True)
+    assert settings["params"]["top_k"] == 9

@@ -69,7 +69,7 @@ def test_a_crowd_in_a_small_pool_gets_the_bytes_of_solo_runs(serve, tiny, family
     with ThreadPoolExecutor(len(prompts)) as pool:
         for _ in "cold", "warm":
             assert list(pool.map(lambda prompt: outcome(crowded, prompt), prompts)) == expected
-    assert crowded.service.runtime.engine.runner.cache.audit() == 0
+    assert crowded.service.model.runtime.engine.runner.cache.audit() == 0
 
 
 @pytest.mark.parametrize("stream", [False, True])
@@ -79,12 +79,12 @@ def test_a_client_that_leaves_stops_its_work_and_keeps_its_prefix(serve, tiny, g
     with send(server, prompt=PROMPT, ignore_eos=True, stream=stream):
         gate.allow(steps - 1)
         until(lambda: len(gate.steps) == steps)
-        request = server.service.worker.slots[0].request
+        request = server.service.slots.of(0)[0].request
     until(lambda: request.cancelled)
     gate.allow()
-    until(lambda: not server.service.worker.slots[0].request)
+    until(lambda: not server.service.slots.of(0)[0].request)
     assert len(gate.steps) == steps
-    assert server.service.runtime.engine.runner.cache.audit() == 0
+    assert server.service.model.runtime.engine.runner.cache.audit() == 0
     assert server.ask("/completion", prompt=PROMPT, n_predict=1)["timings"]["cache_n"] == kept
 
 

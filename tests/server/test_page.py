@@ -8,10 +8,10 @@ import threading
 from contextlib import contextmanager
 
 import pytest
+from forerun.server.run import Run
 from playwright.sync_api import expect, sync_playwright
 
 from forerun.media.sources import Sources
-from forerun.server.run import Run
 from tests.vision_checkpoints import data_url, picture, saved
 
 CHAT = "**/v1/chat/completions"

@@ -11,12 +11,19 @@ import schemathesis
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
+from forerun.server.config import ServerConfig
 from forerun.server.process import Server, listen
-from forerun.server.settings import Settings
 from tests.server.conftest import serving
 
 HI = [{"role": "user", "content": "Hi"}]
 IMAGE = {"type": "image_url", "image_url": {"url": "data:,"}}
+
+
+def said(content):
+    return {
+        "messages": [{"role": "user", "content": content if isinstance(content, str) else [content]}],
+        "max_tokens": 1,
+    }
 
 
 @pytest.mark.parametrize(
@@ -39,6 +46,22 @@ IMAGE = {"type": "image_url", "image_url": {"url": "data:,"}}
         ("/completion", {"prompt": "a", "image_data": [{"id": 1}]}, "image_data"),
         ("/v1/responses", {"input": [{"content": [{"type": "input_image"}]}]}, "input[0].content[0] has no image"),
         ("/v1/messages", {"messages": [{"role": "user", "content": [{"text": 5}]}]}, "messages[0].content[0].text"),
+        ("/v1/messages", {"messages": HI}, "max_tokens: Field required"),
+        ("/v1/messages", said({"type": "text"}), "messages[0].content[0].text: Field required"),
+        ("/v1/messages", said({"type": "tool_use", "id": "a", "input": {}}), "content[0].name: Field required"),
+        ("/v1/messages", said({"type": "tool_result"}), "content[0].tool_use_id: Field required"),
+        ("/v1/messages", said("Hi") | {"tool_choice": {"type": "tool"}}, "tool_choice.name: Field required"),
+        ("/v1/messages", said("Hi") | {"mcp_servers": [{"name": "a"}]}, "mcp_servers is not supported"),
+        ("/v1/responses", {"input": [{"role": "user"}]}, "input[0].content: Field required"),
+        ("/v1/responses", {"input": [{"type": "function_call", "call_id": "a"}]}, "input[0].name: Field required"),
+        ("/v1/responses", {"input": "a", "prompt": {"id": "p"}}, "prompt is not supported"),
+        ("/v1/chat/completions", {"messages": [{"role": "user", "contnet": "Hi"}]}, "messages[0].content is missing"),
+        ("/v1/chat/completions", {"messages": HI, "modalities": ["text", "audio"]}, "modalities is not supported"),
+        ("/v1/chat/completions", {"messages": HI, "web_search_options": {}}, "web_search_options is not supported"),
+        ("/v1/chat/completions", {"messages": HI, "guided_json": {"type": "object"}}, "guided_json is not supported"),
+        ("/v1/chat/completions", {"messages": HI, "function_call": {"name": "f"}}, "not among the tools"),
+        ("/v1/completions", {"prompt": "a", "best_of": 3}, "best_of is not supported"),
+        ("/completion", {"prompt": "a", "adaptive_target": 0}, "adaptive_target is not supported"),
         ("/completion", {"prompt": ""}, "prompt is empty"),
         ("/completion", {"prompt": "a", "grammar": "root ::= ("}, "grammar"),
         ("/completion", {"prompt": "a", "stop": [1]}, "stop[0]"),
@@ -53,6 +76,11 @@ def test_the_field_is_named(server, path, body, named):
     assert (response.status_code, response.json()["error"]["type"]) == (400, "invalid_request_error")
     assert named in response.json()["error"]["message"]
     assert response.json().get("type") == ("error" if path == "/v1/messages" else None)
+
+
+def test_a_field_that_asks_for_nothing_is_taken(server):
+    idle = {"modalities": ["text"], "best_of": 1, "min_tokens": 0, "adaptive_target": -1, "stop_token_ids": []}
+    assert server.ask("/v1/chat/completions", messages=HI, max_tokens=1, **idle)["choices"]
 
 
 def test_a_prompt_that_is_too_long_gives_both_sizes(server):
@@ -133,7 +161,7 @@ def test_it_answers_503_while_it_loads_and_raises_what_loading_does():
         raise OSError("no model")
 
     with listen("127.0.0.1", 0) as listener, ThreadPoolExecutor(1) as pool:
-        server = Server(listener, Settings(), load)
+        server = Server(listener, ServerConfig(), load)
         running = pool.submit(server.run)
         assert httpx.get(f"{server.url}/health", trust_env=False).json()["error"]["type"] == "unavailable_error"
         loading.set()

@@ -1,6 +1,7 @@
 import numpy as np
 import pytest
 
+from tests.adapters import write_lora
 from tests.server.conftest import serving
 
 PROMPT = np.random.default_rng(0).integers(3, 320, size=200).tolist()
@@ -15,7 +16,7 @@ def folder(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def server(tiny, folder):
-    with serving(tiny(), "--slot-save-path", folder, "--api-key", "one,two", "-np", 2) as served:
+    with serving(tiny(), "--slot-save-path", folder, "--api-key", "one", "-np", 2) as served:
         served.headers["x-api-key"] = "one"
         yield served
 
@@ -71,12 +72,36 @@ def test_a_missing_or_damaged_file_is_named_without_its_folder(server, folder):
         assert cause in message
 
 
-def test_keys_share_no_prefix_no_draft_and_no_slot(server):
-    def run(key):
-        return server.post("/completion", json=OPTIONS | {"id_slot": 1}, headers={"x-api-key": key}).json()["timings"]
+def test_keys_share_no_prefix_no_draft_no_slot_and_no_file(serve, tiny, tmp_path):
+    server = serve(tiny(), "--slot-save-path", tmp_path, "--api-key", "one,two", "-np", 2)
 
-    assert [run(key)["cache_n"] for key in ("one", "one", "two", "two")] == [0, 199, 0, 199]
-    drafts = server.service.runtime.engine._drafts
+    def post(key, path, **body):
+        return server.post(path, json=body, headers={"x-api-key": key})
+
+    def lengths(key):
+        return [slot["n_tokens"] for slot in server.get("/slots", headers={"x-api-key": key}).json()]
+
+    def reused(key):
+        return post(key, "/completion", **OPTIONS, id_slot=1).json()["timings"]["cache_n"]
+
+    assert [reused("one"), reused("one")] == [0, 199]
+    assert post("one", "/slots/1?action=save", filename="chat").json()["n_saved"] == 239
+    assert (lengths("one"), lengths("two")) == ([0, 240], [0, 0])
+    assert "no such file" in post("two", "/slots/1?action=restore", filename="chat").text
+    assert post("two", "/slots/1?action=save", filename="chat").json()["n_saved"] == 0
+    assert post("two", "/slots/1?action=erase").json()["n_erased"] == 0
+    assert [reused("two"), reused("two"), reused("one")] == [0, 199, 199]
+    drafts = server.service.model.runtime.engine._drafts
     assert drafts(0).tiers is not drafts(1).tiers
-    assert server.post("/slots/1?action=save", json={"filename": "theirs"}).status_code == 403
-    assert [slot["is_processing"] for slot in server.get("/slots").json()] == [False, False]
+
+    server = serve(tiny(), "--slot-save-path", tmp_path, "--api-key", "three,two,one")
+    assert post("one", "/slots/0?action=restore", filename="chat").json()["n_restored"] == 239
+    assert post("three", "/slots/0?action=restore", filename="chat").status_code == 400
+
+
+def test_a_key_sets_only_its_own_adapter_scales(serve, tiny, tmp_path):
+    write_lora(tmp_path / "lora.gguf", tiny(), 0.1)
+    server = serve(tiny(), "--lora", tmp_path / "lora.gguf", "--api-key", "one,two")
+    server.post("/lora-adapters", json=[{"id": 0, "scale": 0.5}], headers={"x-api-key": "two"})
+    scales = [server.get("/lora-adapters", headers={"x-api-key": key}).json()[0]["scale"] for key in ("one", "two")]
+    assert scales == [1, 0.5]

@@ -120,3 +120,27 @@ def test_reasoning_comes_apart(serve, tiny):
     reply = server.ask("/v1/chat/completions", messages=begun, max_tokens=10, **steering)["choices"][0]["message"]
     assert reply["reasoning_content"] == "q"
     assert "think" not in reply["content"]
+
+
+def test_the_older_functions_field_gives_a_function_call(serve, tiny):
+    server = serve(tiny(), "-c", 2048)
+    clock = {"name": "clock", "parameters": {"properties": {"zone": {"enum": ["UTC"]}}, "required": ["zone"]}}
+    client = openai.OpenAI(base_url=f"{server.url}/v1", api_key="none")
+    asked = {"messages": QUESTION, "functions": [clock], "function_call": {"name": "clock"}, **STEADY}
+    (choice,) = client.chat.completions.create(**asked).choices
+    call = choice.message.function_call
+    assert (call.name, json.loads(call.arguments), choice.message.tool_calls) == ("clock", {"zone": "UTC"}, None)
+    chunks = [chunk.choices[0] for chunk in client.chat.completions.create(**asked, stream=True)]
+    assert "".join(one.delta.function_call.arguments for one in chunks if one.delta.function_call) == call.arguments
+    assert choice.finish_reason == chunks[-1].finish_reason == "function_call"
+
+    history = [*QUESTION, choice.message.model_dump(), {"role": "function", "name": "clock", "content": "noon"}]
+    prompt = server.ask("/apply-template", messages=history, functions=[clock])["prompt"]
+    assert prompt.index('"clock"') < prompt.index('{"zone": "UTC"}') < prompt.index("noon")
+
+
+def test_a_forced_call_that_is_cut_short_gives_no_text(server):
+    forced = {"tools": [{"name": "clock", "input_schema": {}}], "tool_choice": {"type": "any"}}
+    for limit in 1, 5, 15:
+        reply = server.ask("/v1/messages", messages=QUESTION, max_tokens=limit, **forced)
+        assert (reply["content"], reply["stop_reason"]) == ([], "max_tokens")

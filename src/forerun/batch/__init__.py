@@ -1,1 +1,1 @@
-"""Batch jobs: a file of requests to a file of results, through the server's own routes."""
+"""Batch jobs: a file of requests to a file of results."""

@@ -1,42 +1,47 @@
-"""Workers as Ray's actors. Ray places them, restarts those that die, and sends their rows again."""
+"""Workers as Ray's actors. Ray places them and tells when one is lost, whose rows then go to the others."""
 
 import asyncio
 import logging
 import os
 import socket
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
-from dataclasses import replace
+from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from forerun.backends.resources import usable_cores
-from forerun.batch.job import Crew
-from forerun.batch.ray_session import ray_session
+from forerun.batch.job import Workers
+from forerun.batch.ray_session import LOCAL, PROXY_VARIABLES, ray_session
+from forerun.batch.record import Record, difference
 from forerun.batch.results import Result
 from forerun.batch.rows import Row
 from forerun.batch.worker import Worker, rows_at_once
+from forerun.dialects.config import ServiceConfig
 from forerun.errors import ForerunError, InputError
-from forerun.server.blueprint import Blueprint
 
 _log = logging.getLogger(__name__)
 
-_RETRIES = 10  # of one call
-_PATIENCE_SECONDS = 20.0  # a worker answers a ping at once, however busy its engine
+_ATTEMPTS = 10  # at one row
 
 
 @contextmanager
-def on_ray(address: str, workers: int | None, blueprint: Blueprint, rows: int) -> Iterator[Crew]:
-    blueprint = replace(blueprint, settings=replace(blueprint.settings, alias=blueprint.name))
+def on_ray(address: str, workers: int | None, config: ServiceConfig, rows: int) -> Iterator[Workers]:
+    config = replace(config, alias=config.name)
+    proxies = {name: os.environ.get(name) for name in PROXY_VARIABLES if address == LOCAL}
     with ray_session(address) as ray:
         nodes = [node["Resources"].get("CPU", 0) for node in ray.nodes() if node["Alive"]]
-        count, cpus = share_out([int(cpus) for cpus in nodes if cpus], workers, blueprint.backend.threads)
-        kind = ray.remote(num_cpus=cpus, max_restarts=-1, max_task_retries=_RETRIES, max_concurrency=2**16)(_Actor)
-        actors = [kind.remote(blueprint, cpus, Path.cwd()) for _ in range(min(count, rows))]
-        places = min(rows_at_once(blueprint), -(-rows // len(actors)))  # the first to be ready does not take them all
-        _log.info("waiting for %d workers, with %g CPUs each", len(actors), cpus)
+        count, cpus = share_out([int(cpus) for cpus in nodes if cpus], workers, config.load.get("threads"))
+        count = min(count, rows)
+        start = partial(
+            ray.remote(num_cpus=cpus, max_concurrency=2**16)(_Actor).remote, config, cpus, Path.cwd(), proxies
+        )
+        places = min(rows_at_once(config), -(-rows // count))  # the first to be ready does not take them all
+        lost = ray.exceptions.RayActorError, ray.exceptions.OutOfMemoryError
+        _log.info("waiting for %d workers, with %g CPUs each", count, cpus)
         try:
-            yield Crew(Dispatcher(actors, places).answer, places * len(actors))
+            yield Dispatcher(start, ray.kill, lost, count, places)
         except ray.exceptions.RayError as error:
             if isinstance(cause := getattr(error, "cause", None), ForerunError):
                 raise cause from None
@@ -62,19 +67,21 @@ def share_out(nodes: list[int], workers: int | None, threads: int | None) -> tup
 
 
 class _Actor:
-    def __init__(self, blueprint: Blueprint, cpus: float, folder: Path) -> None:
+    def __init__(self, config: ServiceConfig, cpus: float, folder: Path, variables: Mapping[str, str | None]) -> None:
+        for name, value in variables.items():  # a download goes the way that the user's would
+            os.environ.pop(name, None)
+            os.environ |= {} if value is None else {name: value}
         with suppress(OSError):  # relative paths work where the nodes share the folder
             os.chdir(folder)
-        threads = blueprint.backend.threads or max(min(int(cpus), usable_cores()), 1)
+        threads = config.load.get("threads") or max(min(int(cpus), usable_cores()), 1)
         self._opened: Worker | ForerunError
         try:
-            self._opened = Worker(replace(blueprint, backend=replace(blueprint.backend, threads=threads)))
+            self._opened = Worker(replace(config, load=config.load | {"threads": threads}))
         except (ForerunError, OSError, MemoryError) as error:  # Ray would bury it in a traceback
             self._opened = ForerunError(f"on {socket.gethostname()}: {str(error) or 'out of memory'}")
 
-    async def ping(self) -> str:
-        self._worker()
-        return f"{os.getpid()} on {socket.gethostname()}"
+    async def ready(self) -> tuple[str, Record]:
+        return f"{os.getpid()} on {socket.gethostname()}", await self._worker().record()
 
     async def answer(self, row: Row) -> Result:
         return await self._worker().answer(row)
@@ -85,48 +92,81 @@ class _Actor:
         return self._opened
 
 
-class Dispatcher:
-    """Gives rows only to actors that are ready, and takes them back from one that is silent.
+@dataclass(eq=False)
+class _Member:
+    actor: Any
+    ready: asyncio.Future[tuple[str, Record]]
+    is_lost: bool = False
 
-    Ray holds an actor's calls until it has a place for the actor, which on a cluster that has shrunk may be never.
+
+class Dispatcher:
+    """Gives rows only to actors that are ready, and starts a new actor for each that Ray reports `lost`.
+
+    Ray could restart an actor itself. But it would hold the actor's rows until it has a place for it, which on a
+    cluster that has shrunk may be never.
     """
 
-    def __init__(self, actors: list[Any], places: int) -> None:
-        self._new, self._places = list(actors), places
-        self._free = asyncio.Queue[tuple[Any, asyncio.Future[str]]]()  # for each row that an actor can take, its ping
+    def __init__(
+        self,
+        start: Callable[[], Any],
+        kill: Callable[[Any], None],
+        lost: tuple[type[Exception], ...],
+        count: int,
+        places: int,
+    ) -> None:
+        self._start, self._kill, self._lost, self._count, self._places = start, kill, lost, count, places
+        self.rows_at_once = count * places
+        self._free = asyncio.Queue[_Member]()  # once for each row that it can take
+        self._record: Record = {}
+
+    async def record(self) -> Record:
+        """Starts the actors, and waits for the first."""
+        for _ in range(self._count):
+            self._enlist()
+        self._record |= await self._on_a_member(lambda _: None)
+        return self._record
 
     async def answer(self, row: Row) -> Result:
-        while self._new:
-            self._enlist(self._new.pop(), self._places).add_done_callback(_announce)
+        result: Result = await self._on_a_member(lambda actor: actor.answer.remote(row))
+        return result
+
+    async def _on_a_member(self, call: Callable[[Any], Any]) -> Any:
+        """The result of the call or, if there is none, the member's record."""
+        attempts = 0
         while True:
-            actor, ping = await self._free.get()
-            ping.result()  # raises what kept it from starting
-            reply: asyncio.Future[Result] = _future(actor.answer.remote(row))
-            if await _arrives(reply, actor):
-                self._free.put_nowait((actor, ping))
-                return reply.result()
-            _log.warning("line %d: its worker is silent, so it goes to the next that is free", row.line)
-            self._enlist(actor, 1)
+            if (member := await self._free.get()).is_lost:
+                continue
+            try:
+                name, record = member.ready.result()  # raises what kept it from starting
+                if self._record and record != self._record:
+                    raise ForerunError(f"the workers differ: {name} has {difference(record, self._record)}")
+                result = record if (reply := call(member.actor)) is None else await _future(reply)
+            except self._lost:
+                self._replace(member)
+                if (attempts := attempts + 1) == _ATTEMPTS:
+                    raise
+            else:
+                self._free.put_nowait(member)
+                return result
 
-    def _enlist(self, actor: Any, places: int) -> asyncio.Future[str]:
-        ping = _future(actor.ping.remote())
-        for _ in range(places):
-            ping.add_done_callback(lambda _: self._free.put_nowait((actor, ping)))
-        return ping
+    def _enlist(self) -> None:
+        actor = self._start()
+        member = _Member(actor, _future(actor.ready.remote()))
 
+        def offer(ready: asyncio.Future[tuple[str, Record]]) -> None:
+            if not ready.cancelled() and not ready.exception():
+                _log.info("worker %s is ready", ready.result()[0])
+            for _ in range(self._places):
+                self._free.put_nowait(member)
 
-async def _arrives(reply: asyncio.Future[Result], actor: Any) -> bool:
-    """Waits for as long as the actor answers pings."""
-    while not (await asyncio.wait([reply], timeout=_PATIENCE_SECONDS))[0]:
-        signs = reply, _future(actor.ping.remote())
-        if not (await asyncio.wait(signs, timeout=_PATIENCE_SECONDS, return_when=asyncio.FIRST_COMPLETED))[0]:
-            return False
-    return True
+        member.ready.add_done_callback(offer)
 
-
-def _announce(ping: asyncio.Future[str]) -> None:
-    if not ping.cancelled() and not ping.exception():
-        _log.info("worker %s is ready", ping.result())
+    def _replace(self, member: _Member) -> None:
+        if not member.is_lost:
+            _log.warning("a worker was lost: its rows go to the others, and a new one is started")
+            member.is_lost = True
+            self._kill(member.actor)  # one that was only out of reach still holds its CPUs
+            self._enlist()
 
 
 def _future(call: Any) -> asyncio.Future[Any]:

@@ -5,15 +5,17 @@ database, so that memory does not grow with the rows.
 """
 
 import codecs
+import io
 import sqlite3
 from collections.abc import Iterable, Iterator
 from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 
 from filelock import FileLock, Timeout
-from pydantic_core import from_json
+from pydantic_core import from_json, to_json
 
-from forerun.batch.results import OPENING
+from forerun.batch.record import Record, difference
+from forerun.batch.results import OPENING, RECORD
 from forerun.batch.rows import Row
 from forerun.errors import InputError
 from forerun.formats.atomic import replacing
@@ -48,6 +50,8 @@ def open_output(path: Path) -> Iterator["Output"]:
 class Output:
     def __init__(self, path: Path, index: sqlite3.Connection) -> None:
         self._path, self._index = path, index
+        self._tidy = True  # whether the file holds only answers, as they were written
+        self._records: dict[bytes, int] = {}  # of those answers, each with the first line that has it
         index.executescript(_SCHEMA)
 
     def expect(self, rows: Iterable[Row]) -> int:
@@ -62,19 +66,26 @@ class Output:
         return count
 
     def resume(self, model: str) -> int:
-        """Keeps an earlier run's answers, and returns how many. Its errors are dropped, to be tried again."""
-        self._path.touch()
-        kept, start, tidy = 0, 0, True
-        with self._path.open("rb") as file:
+        """Finds an earlier run's answers, and returns how many. It changes nothing."""
+        kept, start = 0, 0
+        with self._path.open("rb") if self._path.exists() else io.BytesIO() as file:
             for number, text in enumerate(file, 1):
                 line = self._line_answered(text, number, model)
                 kept += line is not None
-                tidy &= line is not None and text.startswith(OPENING) and text.endswith(b"}\n")
+                self._tidy &= line is not None and text.startswith(OPENING) and text.endswith(b"}\n")
                 self._note(line, start, len(text))
                 start += len(text)
-        if not tidy:
-            self._rewrite()
         return kept
+
+    def begin(self, record: Record) -> None:
+        """Refuses to add to answers that were made otherwise. Drops the earlier errors, to be tried again."""
+        for earlier, number in self._records.items():
+            if (old := from_json(earlier)) != record:
+                cause = f"line {number} was answered with {difference(old, record)}"
+                raise InputError(f"cannot resume {self._path}: {cause}; write to another file")
+        self._path.touch()
+        if not self._tidy:
+            self._rewrite()
 
     def lacks(self, row: Row) -> bool:
         found = self._index.execute("SELECT id, start FROM rows WHERE line = ?", (row.line,)).fetchone()
@@ -83,9 +94,12 @@ class Output:
         return found[1] is None
 
     def add(self, row: Row, text: bytes) -> None:
-        with self._path.open("ab") as file:
-            self._note(row.line, file.tell(), len(text))
-            file.write(text)
+        try:
+            with self._path.open("ab") as file:
+                self._note(row.line, file.tell(), len(text))
+                file.write(text)
+        except OSError as error:
+            raise InputError(f"cannot write {self._path}: {error.strerror}; run the job again to resume") from None
 
     def finish(self) -> None:
         if lost := self._index.execute("SELECT line FROM rows WHERE start IS NULL").fetchone():
@@ -109,7 +123,8 @@ class Output:
             result = from_json(bare)
             if result["error"] and bare.startswith(OPENING):
                 return None
-            name, key, answerer = str(result["custom_id"]), result["id"], result["response"]["body"]["model"]
+            name, key, body = str(result["custom_id"]), result["id"], result["response"]["body"]
+            answerer, record = model if isinstance(body, list) else body["model"], dict(result.get(RECORD, {}))
         except (ValueError, LookupError, TypeError):
             if not text.endswith(b"\n") and OPENING.startswith(bare[: len(OPENING)]):
                 return None  # the job was killed while it wrote this
@@ -119,6 +134,8 @@ class Output:
             raise refusal(f"answers a request {name!r:.80} that the input {'has changed' if found else 'lacks'}")
         if answerer != model:
             raise refusal(f"is an answer of the model {answerer!r:.80}, not {model!r}")
+        if record and len(self._records) < 2:  # of two, one differs from any job's
+            self._records.setdefault(to_json(record), number)
         return int(found[0]) if found[2] is None else None
 
     def _note(self, line: int | None, start: int, size: int) -> None:

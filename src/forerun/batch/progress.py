@@ -33,14 +33,14 @@ class Totals:
 
 
 class Progress:
-    def __init__(self, rows: int, resumed: int) -> None:
-        self.totals = Totals(rows, resumed)
+    def __init__(self, totals: Totals) -> None:
+        self.totals = totals
         self._started, self._logged = time.monotonic(), 0.0
         console = Console(stderr=True)
         columns = *progress.Progress.get_default_columns(), progress.MofNCompleteColumn()
         shown = console.is_terminal and _log.isEnabledFor(logging.INFO)
         self._bar = progress.Progress(*columns, console=console, transient=True, disable=not shown)
-        self._task = self._bar.add_task("Rows", total=rows, completed=resumed)
+        self._task = self._bar.add_task("Rows", total=totals.rows, completed=totals.resumed)
         self._bar.start()
 
     def count(self, result: Result) -> None:

@@ -1,55 +1,44 @@
-"""One engine, which answers rows by calling the server's routes without a socket."""
-
-import asyncio
-from contextlib import suppress
-from dataclasses import replace
+"""One model, which answers rows in the dialects that the server speaks."""
 
 import xxhash
-from pydantic_core import from_json, to_json
-from starlette.types import Message
+from pydantic_core import from_json
 
-from forerun.batch.results import Result, answered
+from forerun.batch.record import Record, model_digests, recorded_options
+from forerun.batch.results import Result, answered, refused
 from forerun.batch.rows import Row
-from forerun.server.app import create_app
-from forerun.server.blueprint import Blueprint
-from forerun.server.settings import MOST_CHOICES
+from forerun.dialects.config import ServiceConfig
+from forerun.dialects.errors import ApiError
+from forerun.dialects.routes import ROUTES, body_type
+from forerun.dialects.service import Client, Service
 
 _ROWS_AHEAD = 4  # are tokenized while they wait for a slot
 _SPARE_PAGES = 8  # rows with one prefix run together, so old prefixes need not fill the pool
 
 
-def rows_at_once(blueprint: Blueprint) -> int:
+def rows_at_once(config: ServiceConfig) -> int:
     """How many rows keep a worker busy."""
-    return blueprint.settings.slots + _ROWS_AHEAD
+    return config.slots + _ROWS_AHEAD
 
 
 class Worker:
-    def __init__(self, blueprint: Blueprint) -> None:
-        # Rows are limited in size as they are read, and in number by the job.
-        settings = replace(blueprint.settings, queue=rows_at_once(blueprint) * MOST_CHOICES, body_bytes=2**62)
-        backend = replace(blueprint.backend, spare_pages=_SPARE_PAGES)
-        self._app, self._seed = create_app(settings), settings.sampling.seed
-        self._app.state.service = replace(blueprint, backend=backend, settings=settings).open()
+    def __init__(self, config: ServiceConfig) -> None:
+        self._service = Service(config, spare_pages=_SPARE_PAGES)
+        self._record = model_digests(self._service.model) | recorded_options(config)
+        self.rows_at_once = rows_at_once(config)
+
+    async def record(self) -> Record:
+        return self._record
 
     def close(self) -> None:
-        self._app.state.service.close()
+        self._service.close()
 
     async def answer(self, row: Row) -> Result:
-        body = from_json(row.body) | {"stream": False}
-        if body.get("seed") is None and self._seed is None:  # so that it matters not when or where a row runs
+        body, handler, client = from_json(row.body) | {"stream": False}, ROUTES[row.url], Client(self._service)
+        if body.get("seed") is None and "seed" not in self._service.config.defaults:
+            # So that it matters not when or where a row runs.
             body["seed"] = xxhash.xxh32_intdigest(str(row.custom_id).encode()) >> 1
-        status, reply = await self._post(row.url, to_json(body))
-        return answered(row, status, from_json(reply))
-
-    async def _post(self, path: str, body: bytes) -> tuple[int, bytes]:
-        incoming, outgoing = asyncio.Queue[Message](), list[Message]()
-        incoming.put_nowait({"type": "http.request", "body": body})
-
-        async def send(message: Message) -> None:
-            outgoing.append(message)
-
-        scope = {"type": "http", "method": "POST", "path": path, "query_string": b"", "headers": []}
-        with suppress(Exception):  # the app logs it and sends a 500, before it raises it again
-            await self._app(scope, incoming.get, send)
-        start, *pieces = outgoing
-        return start["status"], b"".join(piece["body"] for piece in pieces)
+        try:
+            with client.cleanup:
+                return answered(row, await handler(body_type(handler).model_validate(body), client), self._record)
+        except Exception as error:
+            return refused(row, ApiError.of(error))

@@ -1,6 +1,6 @@
-"""What a client asks for, whatever its dialect."""
+"""A conversation, and what its reply may hold."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
@@ -12,6 +12,7 @@ class Tool:
     name: str
     description: str = ""
     parameters: Mapping[str, Any] = field(default_factory=dict)  # a JSON schema; empty for a tool that takes nothing
+    invoke: Callable[[str], Any] | None = field(default=None, compare=False)  # runs it, given its arguments as JSON
 
 
 @dataclass(frozen=True)

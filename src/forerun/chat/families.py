@@ -37,12 +37,10 @@ CHATML = _FAMILIES["chatml"][1]
 
 def template_source(given: str) -> str:
     """The Jinja source for a family's name. Jinja itself passes through."""
-    if not isinstance(given, str):
-        raise InputError(f"a chat template must be a string, not {type(given).__name__}")
     if given.strip().lower() in _FAMILIES:
         return _FAMILIES[given.strip().lower()][1]
     if "{{" not in given and "{%" not in given:
-        raise InputError(f"the chat template {given!r:.40} is neither Jinja nor one of {', '.join(_FAMILIES)}")
+        raise InputError(f"{given!r:.40} is neither Jinja nor one of {', '.join(_FAMILIES)}")
     return given
 
 

@@ -46,6 +46,8 @@ def _filled(given: Mapping[str, Any]) -> Json:
     if isinstance(call := message.pop("function_call", None), Mapping):
         message.setdefault("tool_calls", [{"function": call}])
     thoughts = [given[key] for key in _REASONING if isinstance(given.get(key), str) and given[key]][:1]
+    if "content" not in given and message.get("role") != "assistant":
+        return message  # to be refused, since its text is likely under a misspelt key
     content = message.get("content", "")
     if isinstance(content, list) and all(isinstance(part, Mapping) and "type" in part for part in content):
         thoughts += [str(part.get("thinking", "")) for part in content if part["type"] == "thinking"]

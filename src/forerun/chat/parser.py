@@ -1,12 +1,12 @@
-"""Turns one reply's text into events as it comes."""
+"""Turns one reply's text into fragments as it comes."""
 
 from forerun.chat.calls.base import Format, Plan
-from forerun.chat.events import Event, Output
+from forerun.chat.fragments import Fragment, Output
 from forerun.chat.reader import Reader
 
 
 class Parser:
-    """The events do not depend on how the text is cut up, other than in where their own texts are cut."""
+    """The fragments do not depend on how the text is cut up, other than in where their own texts are cut."""
 
     def __init__(self, form: Format, plan: Plan, after_marker: bool) -> None:
         self._reader, self._output = Reader(), Output(calls_expected=bool(plan.tools))
@@ -14,12 +14,12 @@ class Parser:
             self._output.marker()
         self._reading = form.read_reply(self._reader, self._output, plan)
 
-    def push(self, text: str) -> list[Event]:
+    def push(self, text: str) -> list[Fragment]:
         self._reader.feed(text, ended=False)
         next(self._reading, None)
         return self._output.take()
 
-    def flush(self) -> list[Event]:
+    def flush(self) -> list[Fragment]:
         self._reader.feed("", ended=True)
         next(self._reading, None)
         self._output.finish()

@@ -8,13 +8,13 @@ from forerun.chat.calls.base import Plan
 from forerun.chat.calls.generic import Generic
 from forerun.chat.capabilities import capabilities_of
 from forerun.chat.conversation import Chat, Json, Tool
-from forerun.chat.events import Prose
+from forerun.chat.fragments import Prose
 from forerun.chat.history import mended
 from forerun.chat.parser import Parser
 from forerun.chat.rules import Rules
 from forerun.chat.schemas import ANY_OBJECT, Signature, outline, signature
 from forerun.chat.template import ChatTemplate
-from forerun.chat.turns import arranged
+from forerun.chat.turns import arranged, with_system_shown
 from forerun.errors import InputError, ModelError
 from forerun.media.attachments import MARKER, MEDIA_MARKER, detach
 from forerun.sampling import SamplingOptions
@@ -84,8 +84,12 @@ class PreparedChat:
             **chat.variables,
             "tools": tools if tools and not isinstance(capabilities.form, Generic) else capabilities.no_tools,
         }
-        text = self._template.render(messages, add_generation_prompt=chat.add_generation_prompt, **variables)
-        return (messages, variables), text
+
+        def render(messages: list[Json]) -> str:
+            return self._template.render(messages, add_generation_prompt=chat.add_generation_prompt, **variables)
+
+        messages = with_system_shown(messages, render)
+        return (messages, variables), render(messages)
 
     def _ending(self, content: str, reasoning: str) -> tuple[list[tuple[str, str]], Prose | Literal["either"]]:
         """What a begun reply adds to the prompt, as pairs of markup and text, and where that leaves the model."""

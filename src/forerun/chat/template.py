@@ -54,10 +54,10 @@ class ChatTemplate:
 
     def encode(
         self, messages: Sequence[Mapping[str, Any]], *, add_generation_prompt: bool = True, **variables: Any
-    ) -> Prompt:
+    ) -> list[int]:
         """The prompt's ids. A control token's spelling in a message or a variable is ordinary text."""
         marked, images = detach(messages)
-        return self.encode_continued(marked, variables, (), add_generation_prompt, images)
+        return self.encode_continued(marked, variables, (), add_generation_prompt, images).ids
 
     def encode_continued(
         self,

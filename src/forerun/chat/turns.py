@@ -1,6 +1,6 @@
 """Arranges a mended history in the turns that a template takes."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from itertools import groupby
 
 from forerun.chat.calls.gemma import Gemma
@@ -9,6 +9,7 @@ from forerun.chat.calls.harmony import Harmony
 from forerun.chat.capabilities import TemplateCapabilities
 from forerun.chat.conversation import Json
 
+_PROBE = "system-message-7f3a9c"
 _FILLER = {"role": "assistant", "content": "OK."}  # templates that demand a turn here refuse an empty one
 
 
@@ -25,6 +26,19 @@ def arranged(messages: list[Json], tools: Sequence[Json], capabilities: Template
     ):
         messages.insert(messages[0]["role"] == "system", {"role": "user", "content": ""})  # these look for the question
     return list(map(_with_thinking, messages)) if isinstance(capabilities.form, Gemma | Harmony) else messages
+
+
+def with_system_shown(messages: list[Json], render: Callable[[list[Json]], str]) -> list[Json]:
+    """Some templates write the system message only at times. Mistral Nemo's needs the last message to be the user's."""
+    if messages[0]["role"] != "system" or not messages[0]["content"]:
+        return messages
+    if _PROBE in render([messages[0] | {"content": _PROBE}, *messages[1:]]):
+        return messages
+    system, *rest = messages
+    if not (asked := [at for at, message in enumerate(rest) if message["role"] == "user"]):
+        return [system | {"role": "user"}, *rest]
+    rest[asked[-1]] = _joined([system, rest[asked[-1]]])  # where such a template puts it at other times
+    return rest
 
 
 def _joined(messages: Sequence[Json]) -> Json:

@@ -7,15 +7,15 @@ import logging
 import os
 import sys
 from collections.abc import Sequence
-from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any
 
+from forerun.cli.parser import Parser, add_version_option
 from forerun.cli.signals import cleanup_on_termination
 from forerun.errors import ForerunError
 
 # Only the chosen command's module is imported, so that `--help` and mistakes are answered at once.
 COMMANDS = {
-    "run": "complete a prompt or hold a conversation",
+    "run": "answer a prompt, hold a conversation, or continue a text",
     "convert": "make a GGUF file from a checkpoint, a LoRA adapter or an old GGML file",
     "serve": "answer HTTP requests, as OpenAI, Anthropic and llama-server do",
     "batch": "answer a file of requests in OpenAI's batch format, here or on a Ray cluster",
@@ -31,35 +31,17 @@ COMMANDS = {
 }
 
 
-class _Parser(argparse.ArgumentParser):
-    def parse_known_args(self, args: Any = None, namespace: Any = None) -> Any:
-        """As in llama.cpp, a flag may be spelled with underscores, and its value may begin with a dash."""
-        words, flags, rest = [], self._option_string_actions, iter(args)
-        for word in rest:
-            flag = word.replace("_", "-")
-            if flag in flags and flags[flag].nargs in (None, 1) and (value := next(rest, None)) is not None:
-                words += [f"{flag}={value}"] if value.startswith("-") and value != "--" else [flag, value]
-            else:
-                words.append(flag if flag in flags else word)
-        return super().parse_known_args(words, namespace)
-
-    def error(self, message: str) -> NoReturn:
-        self.exit(2, f"{self.prog}: error: {message}\n")
-
-
 def _parse(argv: Sequence[str]) -> argparse.Namespace:
-    parser = _Parser(prog="forerun", description="Run GGUF language models.", allow_abbrev=False)
+    parser = Parser(prog="forerun", description="Run GGUF language models.")
+    add_version_option(parser)
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
     for name, summary in COMMANDS.items():
-        command = commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
+        command = commands.add_parser(name, help=summary, description=summary)
         if argv and argv[0] == name:
             module = importlib.import_module(f"forerun.cli.{name}")
             module.configure(command)
             command.set_defaults(run=module.run)
-    args = parser.parse_args(argv or ["--help"])
-    if sum(value == Path("-") for value in vars(args).values()) > 1:
-        parser.error("standard input can be read only once, so only one file may be given as -")
-    return args
+    return parser.parse_args(argv or ["--help"])
 
 
 def _configure(log: logging.Logger, options: dict[str, Any]) -> None:

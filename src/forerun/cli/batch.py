@@ -6,15 +6,15 @@ from dataclasses import asdict
 from functools import partial
 from pathlib import Path
 
-from forerun.cli.options import add_backend_options, at_least
+from forerun.cli.options import add_model_option, at_least
 from forerun.cli.process import apply_process_options
-from forerun.cli.service import add_service_options, blueprint
-from forerun.errors import InputError
+from forerun.cli.service import add_service_options, service_config
+from forerun.errors import ForerunError, InputError
 from forerun.formats.text import rereadable
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
-    add_backend_options(parser)
+    add_model_option(parser, words="MODEL")
     add = parser.add_argument_group("job").add_argument
     add("-i", "--input", type=Path, required=True, metavar="FILE", help="the requests, one on each line")
     add("-o", "--output", type=Path, required=True, metavar="FILE", help="the results; if it has some, the job resumes")
@@ -29,13 +29,15 @@ def run(args: argparse.Namespace) -> None:
     from forerun.batch.job import in_this_process, run_job
 
     apply_process_options(args)
-    plan = blueprint(args)
+    config = service_config(args)
     if args.workers and args.ray is None:
         raise InputError("--workers needs --ray")
-    if args.ray is not None and plan.drafting.dynamic_cache:
+    if args.ray is not None and "lookup_cache_dynamic" in config.load:
         raise InputError("Ray's workers cannot share a dynamic lookup cache")
-    hire = in_this_process if args.ray is None else partial(on_ray, args.ray, args.workers)
+    start = in_this_process if args.ray is None else partial(on_ray, args.ray, args.workers)
     with rereadable(args.input) as source:
-        totals = run_job(source, args.output, plan, hire)
+        totals = run_job(source, args.output, config, start)
     if args.json:
         print(json.dumps(asdict(totals)))
+    if totals.failed:
+        raise ForerunError(f"{totals.failed:,} of {totals.rows:,} rows failed: their errors are in {args.output}")

@@ -10,16 +10,17 @@ import statistics
 import sys
 import time
 from collections import Counter
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from itertools import product
 from typing import Any
 
 import numpy as np
 
+from forerun.api.loading import load
 from forerun.cache.sequence import Sequence
 from forerun.cli.foreign import add_foreign_options
-from forerun.cli.options import add_backend_options, at_least, backend_options, list_of
-from forerun.drafting.options import DraftOptions
+from forerun.cli.loading import add_engine_options, plain_options
+from forerun.cli.options import add_model_option, at_least, list_of
 from forerun.errors import InputError
 from forerun.graph.backend import PAGE_TOKENS
 from forerun.graph.ops import ExpertMatMul, MatMul
@@ -45,7 +46,10 @@ class _Test:
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
-    add_backend_options(parser, several=True)
+    add_model_option(parser, several=True)
+    add_engine_options(parser, without=["threads"])
+    counts = list_of(at_least(-1))
+    parser.add_argument("-t", "--threads", type=counts, default=[-1], metavar="N,...", help="default: our cores")
     add_foreign_options(parser)
     add, numbers = parser.add_argument, list_of(at_least(0))
     add("-p", "--n-prompt", type=numbers, default=[512], metavar="N,...", help="prompt lengths (512)")
@@ -61,7 +65,8 @@ def configure(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> None:
     records = []
     for model, threads in product(args.model, args.threads):
-        records += (latest := _run_tests(argparse.Namespace(**vars(args) | {"model": model, "threads": threads})))
+        chosen = {"model": model, "threads": threads if threads > 0 else None}
+        records += (latest := _run_tests(argparse.Namespace(**vars(args) | chosen)))
         if args.output == "md":
             _print_tables(latest, args.profile)
     if args.output == "json":
@@ -81,7 +86,7 @@ def _run_tests(args: argparse.Namespace) -> list[dict[str, Any]]:
     if not tests:
         raise InputError("there is nothing to measure: -p, -n and --rows are all 0")
     n_ctx = max(test.depth + test.size for test in tests)
-    runtime = Runtime(args.model, replace(backend_options(args, n_ctx), profile=args.profile), DraftOptions("off"))
+    runtime = load(args.model, plain_options(args, n_ctx), profile=args.profile)
     limits = runtime.backend.measure_limits()
     for depth in dict.fromkeys(args.n_depth):
         _measure(runtime, [test for test in tests if test.depth == depth], args.repetitions)

@@ -9,77 +9,57 @@ from collections.abc import Iterable, Iterator
 
 import numpy as np
 
-from forerun.cli.adjustments import add_adjustment_options, adjustments
+from forerun.api.load_options import ContextOptions, ModelOptions
+from forerun.api.model import Model
+from forerun.api.options import EmbedOptions
+from forerun.api.requests import EmbedRequest
+from forerun.cli.flags import add_options, given_options
 from forerun.cli.foreign import add_foreign_options
-from forerun.cli.options import add_backend_options, at_least, backend_options
+from forerun.cli.loading import add_engine_options, plain_options
+from forerun.cli.options import add_model_option, named_model
 from forerun.cli.process import add_process_options, apply_process_options
-from forerun.cli.prompts import add_prompt_options, expand_escapes, read_prompt, read_text
-from forerun.drafting.options import DraftOptions
-from forerun.embedding import HIGHEST_NORM, POOLINGS, Embedder
+from forerun.cli.prompts import add_prompt_options, expand_escapes, piped_text, read_prompt
 from forerun.errors import InputError
-from forerun.formats.text import STDIN
 from forerun.graph.ops import Floats
-from forerun.media.options import MediaOptions
-from forerun.runtime import Runtime
 
 log = logging.getLogger(__name__)
 
 
-def norm(text: str) -> int:
-    if not -1 <= int(text) <= HIGHEST_NORM:
-        raise argparse.ArgumentTypeError(f"must be from -1 to {HIGHEST_NORM}, not {text}")
-    return int(text)
-
-
-def add_pooling_options(parser: argparse.ArgumentParser) -> None:
-    add = parser.add_argument_group("embeddings").add_argument
-    add("--pooling", type=str.lower, choices=POOLINGS, help="default: the model's")
-    add("--embd-normalize", type=norm, default=2, metavar="N", help="-1: none; 0: to 16 bits; or a p-norm (2)")
-
-
 def configure(parser: argparse.ArgumentParser) -> None:
-    add_backend_options(parser)
+    add_model_option(parser, words="MODEL")
     add_prompt_options(parser, escape=False)
-    add = parser.add_argument
-    add("-c", "--ctx-size", type=at_least(0), default=0, metavar="N", help="most tokens in an input (0: the model's)")
+    add = add_options(parser, EmbedOptions, "embeddings").add_argument
     add("--embd-separator", default="\n", metavar="TEXT", help="between inputs (a line break); blank ones are skipped")
-    add_pooling_options(parser)
     formats = "raw", "array", "json", "json+"
     add("--embd-output-format", choices=formats, default="raw", help="json+ adds cosine similarities (raw)")
-    add("--truncate", action="store_true", help="cut an input that is too long")
     add("--query", metavar="TEXT", help="rank the inputs against this, with a cross-encoder")
-    add_adjustment_options(parser)
+    add_options(parser, ContextOptions, "context")
+    add_engine_options(parser)
+    add_options(parser, ModelOptions, "adapters and rope")
     add_process_options(parser)
     add_foreign_options(parser)
 
 
 def run(args: argparse.Namespace) -> None:
     apply_process_options(args)
+    name, options = named_model(args), given_options(args, EmbedOptions)
     if args.query is not None and args.embd_output_format == "json+":
         raise InputError("scores have no cosine similarities: use --embd-output-format json with --query")
     texts = _read_inputs(args)
-    options = backend_options(args, args.ctx_size)
-    runtime = Runtime(args.model, options, DraftOptions("off"), adjustments(args), media=MediaOptions(False))
-    embedder, started = Embedder(runtime, args.pooling), time.perf_counter()
-    if args.query is not None:
-        readings = embedder.pairs(args.query, texts, truncate=args.truncate)
-        rows = (np.array([score], np.float32) for score in embedder.scores(readings) if score is not None)
-    elif embedder.pooling == "rank":
+    model, started = Model(name, plain_options(args, getattr(args, "n_ctx", 0))), time.perf_counter()
+    if args.query is None and model.can_rank and options.get("pooling", "rank") == "rank":
         raise InputError("this model ranks documents: give --query, or choose another --pooling")
-    else:
-        readings = embedder.inputs(texts, "input", truncate=args.truncate)
-        results = embedder.vectors(readings, args.embd_normalize)
-        rows = (row for result in results if result is not None for row in np.atleast_2d(result))
+    results = model.submit(EmbedRequest(texts, options, args.query, "input" if args.query is None else "documents"))
+    rows = (row for result in results for row in np.atleast_2d(result.values))
     sys.stdout.writelines(_formatted(rows, args.embd_output_format))
-    tokens, seconds = sum(len(reading.tokens) for reading in readings), time.perf_counter() - started
+    tokens, seconds = results.tokens, time.perf_counter() - started
     log.info("%d inputs, %d tokens, %.2f s (%.0f tokens per second)", len(texts), tokens, seconds, tokens / seconds)
 
 
 def _read_inputs(args: argparse.Namespace) -> list[str]:
     if (text := read_prompt(args)) is None:
-        if sys.stdin.isatty():
+        if (text := piped_text()) is None:
             raise InputError("give the texts with -p or -f, or on standard input")
-        text = read_text(STDIN)
         text = expand_escapes(text) if args.escape else text
     separator = expand_escapes(args.embd_separator)
     if texts := [part for part in (text.split(separator) if separator else [text]) if part.strip()]:

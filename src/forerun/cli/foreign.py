@@ -6,6 +6,8 @@ A flag that cannot change the text gets a warning, so that scripts keep running.
 import argparse
 from typing import Any
 
+from forerun.cli.parser import Parser
+
 # For each reason, the flags without a value and those with one.
 _WITHOUT_EFFECT = {
     "whole layers go to one device; see --device and -ngl": (
@@ -33,7 +35,7 @@ _WITHOUT_EFFECT = {
         "",
         "--spec-draft-type-k -ctkd --cache-type-k-draft --spec-draft-type-v -ctvd --cache-type-v-draft",
     ),
-    "replies are printed as they are written": ("--skip-chat-parsing --no-skip-chat-parsing", "--reasoning-format"),
+    "see --reasoning-format": ("--skip-chat-parsing --no-skip-chat-parsing", ""),
 }
 _OPTIONAL_VALUE = {
     "-fa --flash-attn": "there is one attention kernel, on a paged cache",
@@ -49,18 +51,19 @@ _REFUSED = {
     "-cl --cache-list": "use `forerun models list`",
     "--license": "forerun has the MIT licence",
     "--completion-bash": "there is no completion script",
+    "--ssl-key-file --ssl-cert-file": "there is no TLS, so put a proxy in front",
     "--usage": "use --help",
 }
 
 
 class _Warn(argparse.Action):
     def __call__(self, parser: argparse.ArgumentParser, namespace: Any, values: Any, flag: str | None = None) -> None:
-        vars(namespace).setdefault("warnings", []).append(f"{flag} has no effect: {self.default}")
+        vars(namespace).setdefault("warnings", []).append(f"{flag} has no effect: {self.const}")
 
 
 class _Refuse(argparse.Action):
     def __call__(self, parser: argparse.ArgumentParser, namespace: Any, values: Any, flag: str | None = None) -> None:
-        parser.error(f"{flag} is not supported: {self.default}")
+        parser.error(f"{flag} is not supported: {self.const}")
 
 
 def add_foreign_options(parser: argparse.ArgumentParser) -> None:
@@ -80,5 +83,7 @@ def add_idle_options(parser: argparse.ArgumentParser, flags: str, reason: str, *
 
 def _add(parser: argparse.ArgumentParser, flags: str, action: type[argparse.Action], nargs: Any, reason: str) -> None:
     """Leaves out those that the command has given a meaning."""
-    if unused := [flag for flag in flags.split() if flag not in parser._option_string_actions]:
-        parser.add_argument(*unused, action=action, nargs=nargs, default=reason, dest="_", help=argparse.SUPPRESS)
+    assert isinstance(parser, Parser)
+    for flag in flags.split():
+        if flag not in parser.flags:
+            parser.add_argument(flag, action=action, nargs=nargs, const=reason, dest=flag, help=argparse.SUPPRESS)

@@ -3,23 +3,22 @@
 import argparse
 import logging
 from collections.abc import Iterator
-from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 from numpy.typing import NDArray
 
 from forerun import hub
+from forerun.api.loading import load
 from forerun.cli.foreign import add_foreign_options
-from forerun.cli.options import add_backend_options, at_least, backend_options, list_of
+from forerun.cli.loading import add_engine_options, plain_options
+from forerun.cli.options import add_model_option, at_least, list_of
 from forerun.cli.prompts import add_prompt_options, read_prompt
-from forerun.drafting.options import DraftOptions
 from forerun.errors import InputError
 from forerun.formats.atomic import check_output
 from forerun.formats.gguf import GGUFFile, Tensor
 from forerun.quantize.importance import Importance
 from forerun.quantize.importance_files import read_importance, write_importance
-from forerun.runtime import Runtime
 from forerun.text import Tokenizer
 
 log = logging.getLogger(__name__)
@@ -28,7 +27,8 @@ _ROWS_AT_ONCE = 256  # each has its logits, so that it passes through the last l
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
-    add_backend_options(parser, required=False)
+    add_model_option(parser, required=False)
+    add_engine_options(parser)
     add_prompt_options(parser, escape=False)
     add_foreign_options(parser)
     add = parser.add_argument
@@ -94,8 +94,7 @@ def _measure(model: GGUFFile, text: str, seen: Importance, args: argparse.Namesp
         if weight.name.startswith("blk.") or (is_output and args.process_output):
             seen.observe(weight.name, weight.shape, inputs, experts)
 
-    options = replace(backend_options(args, args.ctx_size), observer=observe)
-    runtime = Runtime(model.path, options, DraftOptions("off"))
+    runtime = load(model.path, plain_options(args, args.ctx_size), observer=observe)
     chunks = _chunks(runtime.tokenizer, text, args)
     log.info("imatrix: reading %d chunks of %d tokens", len(chunks), args.ctx_size)
     for chunk in chunks:

@@ -13,15 +13,24 @@ log = logging.getLogger(__name__)
 class Keyboard:
     def __init__(self, terminal: Terminal, *, multiline: bool, simple: bool) -> None:
         self._terminal, self._multiline = terminal, multiline
-        self._read_line = (
-            self._plain_line if simple or not (sys.stdin.isatty() and sys.stdout.isatty()) else self._editor()
-        )
+        self._edits = not simple and sys.stdin.isatty() and sys.stdout.isatty()
+        self._read_line = self._editor() if self._edits else self._plain_line
         self._at_start = True
 
     def read(self) -> str | None:
         """One input, or None at the end of input. A final / submits it, and a final \\ does what Return does not."""
-        lines = []
-        while (line := self._read_line()) is not None:
+        lines, start, warned = list[str](), self._terminal.line, False
+        while True:
+            try:
+                if (line := self._read_line()) is None:
+                    break
+            except KeyboardInterrupt:
+                # Only the editor can tell a half-typed line from an empty one, which ends the run.
+                if not lines and (warned or self._edits or not sys.stdin.isatty()):
+                    raise
+                lines, warned = [], not lines
+                self._terminal.write("\n" * (not self._edits) + start)
+                continue
             if line != (line := line.encode(errors="surrogateescape").decode(errors="replace")):
                 log.warning("the input is not valid UTF-8: some bytes are read as U+FFFD")
             lines.append(line[:-1] if line.endswith(("/", "\\")) else line)
@@ -38,6 +47,8 @@ class Keyboard:
 
     def _editor(self) -> Callable[[], str | None]:
         from prompt_toolkit import PromptSession
+        from prompt_toolkit.filters import Condition
+        from prompt_toolkit.key_binding import KeyBindings
         from prompt_toolkit.output.vt100 import Vt100_Output
         from prompt_toolkit.styles import Style
         from prompt_toolkit.utils import get_cwidth
@@ -45,7 +56,10 @@ class Keyboard:
         colours = {"": "ansigreen bold", "prompt": "ansidefault nobold"} if self._terminal.coloured else {}
         output = Vt100_Output.from_pty(sys.stdout)
         output.enable_cpr = False  # only menus need the cursor's position, and not every terminal tells it
-        session = PromptSession[str](style=Style.from_dict(colours), output=output)
+        keys = KeyBindings()
+        session = PromptSession[str](style=Style.from_dict(colours), output=output, key_bindings=keys)
+        half_typed = Condition(lambda: bool(session.default_buffer.text))
+        keys.add("c-c", filter=half_typed)(lambda event: event.current_buffer.reset())
 
         def read_line() -> str | None:
             # The editor draws whole lines, so it takes over the text that the input continues.

@@ -11,18 +11,19 @@ log = logging.getLogger(__name__)
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
-    actions = parser.add_subparsers(dest="action", required=True)
-    listing = actions.add_parser("list", help="show the cached models and their sizes", allow_abbrev=False)
+    actions = parser.add_subparsers(dest="action")
+    parser.set_defaults(json=False)
+    listing = actions.add_parser("list", help="show the cached models and their sizes")
     listing.add_argument("--json", action="store_true", help="print each model's name, path and size in bytes as JSON")
-    removal = actions.add_parser("rm", help="delete models from the cache", allow_abbrev=False)
+    removal = actions.add_parser("rm", help="delete models from the cache")
     removal.add_argument("names", nargs="+", metavar="NAME", help="a listed name; without :QUANT, every quantisation")
 
 
 def run(args: argparse.Namespace) -> None:
-    if args.action == "list":
-        _list(args.json)
-    else:
+    if args.action == "rm":
         _remove(args.names)
+    else:
+        _list(args.json)
 
 
 def _list(as_json: bool) -> None:

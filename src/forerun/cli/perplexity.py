@@ -12,10 +12,11 @@ from typing import Any
 
 import numpy as np
 
+from forerun.api.loading import load
 from forerun.cli.foreign import add_foreign_options
-from forerun.cli.options import add_backend_options, at_least, backend_options
+from forerun.cli.loading import add_engine_options, plain_options
+from forerun.cli.options import add_model_option, at_least
 from forerun.cli.prompts import add_prompt_options, read_prompt
-from forerun.drafting.options import DraftOptions
 from forerun.errors import InputError
 from forerun.evaluation import divergence, hellaswag, winogrande
 from forerun.evaluation.choices import Task, score_tasks
@@ -31,7 +32,8 @@ _CONTEXT = 512
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
-    add_backend_options(parser)
+    add_model_option(parser)
+    add_engine_options(parser)
     add_prompt_options(parser, escape=False)
     add_foreign_options(parser)
     add, mode = parser.add_argument, parser.add_mutually_exclusive_group().add_argument
@@ -153,7 +155,7 @@ def _text(args: argparse.Namespace) -> str:
 
 
 def _load(args: argparse.Namespace, n_ctx: int) -> Runtime:
-    return Runtime(args.model, backend_options(args, n_ctx), DraftOptions("off"))
+    return load(args.model, plain_options(args, n_ctx))
 
 
 def _limited(chunks: list[list[int]], args: argparse.Namespace) -> list[list[int]]:

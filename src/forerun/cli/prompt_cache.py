@@ -3,14 +3,13 @@
 import logging
 from pathlib import Path
 
-from forerun.engine.generation import GenerationOptions
+from forerun.api.model import Model
+from forerun.api.requests import GenerateRequest
 from forerun.engine.lane import Lane
 from forerun.engine.request import Timings
 from forerun.engine.saved import is_current
 from forerun.errors import ModelError
 from forerun.graph.prompt import Prompt
-from forerun.runtime import Runtime
-from forerun.sampling import SamplingOptions
 
 log = logging.getLogger(__name__)
 
@@ -18,14 +17,14 @@ log = logging.getLogger(__name__)
 class PromptCache:
     """Loading puts the state in the engine's prefix index, where any request finds what it shares with it."""
 
-    def __init__(self, runtime: Runtime, path: Path, *, read_only: bool) -> None:
-        self._runtime, self._path, self._read_only = runtime, path, read_only
+    def __init__(self, model: Model, path: Path, *, read_only: bool) -> None:
+        self._model, self._path, self._read_only = model, path, read_only
         self.tokens = Prompt()
         self._current = False
         if path.exists() and (path.stat().st_size or not path.is_file()):
-            with runtime.context() as context:
+            with model.runtime.context() as context:
                 self.tokens = context.load(path).tokens[:]
-            self._current = is_current(path, runtime.identity)
+            self._current = is_current(path, model.runtime.identity)
         elif not read_only and not path.resolve().parent.is_dir():
             raise ModelError(f"{path}: its folder does not exist")
 
@@ -39,10 +38,9 @@ class PromptCache:
         )
         if self._read_only or (self._current and shared == len(prompt)):
             return Timings()
-        request = self._runtime.request(prompt, SamplingOptions(temperature=0), GenerationOptions(max_tokens=1))
-        timings = self._runtime.engine.complete([request])[0].timings
+        (done,) = self._model.submit(GenerateRequest([prompt], {"temperature": 0, "max_tokens": 1})).result()
         self._save(prompt)
-        return timings
+        return done.timings
 
     def save_output(self, lane: Lane) -> None:
         if lane.moved:
@@ -52,5 +50,5 @@ class PromptCache:
 
     def _save(self, tokens: Prompt) -> None:
         if not self._read_only:
-            with self._runtime.context() as context:
+            with self._model.runtime.context() as context:
                 context.save(context.sequence(tokens), self._path)

@@ -1,9 +1,13 @@
 """The options that give a command its text, with llama.cpp's rules for files and escapes."""
 
 import argparse
+import io
 import logging
 import os
 import re
+import stat
+import sys
+from contextlib import suppress
 from pathlib import Path
 
 from forerun.formats import text as text_files
@@ -46,6 +50,16 @@ def read_prompt(args: argparse.Namespace, *, keep_line_ends: bool = False) -> st
 def read_text(path: Path) -> str:
     """The text of a file or, for `-`, of standard input, less one final newline, as in llama.cpp."""
     return text_files.read_text(path).removesuffix("\n")
+
+
+def piped_text() -> str | None:
+    """What a pipe or a file on standard input holds. None for a terminal."""
+    if not sys.stdin or not sys.stdin.readable():
+        return ""
+    with suppress(io.UnsupportedOperation):
+        if stat.S_ISCHR(os.fstat(sys.stdin.fileno()).st_mode):  # nohup leaves a /dev/null that cannot be read
+            return None if sys.stdin.isatty() else ""
+    return read_text(text_files.STDIN)
 
 
 def argument_text(argument: str, name: str) -> str:

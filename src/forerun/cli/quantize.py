@@ -12,7 +12,8 @@ import numpy as np
 from gguf import GGMLQuantizationType as WeightType
 from numpy.typing import NDArray
 
-from forerun.cli.adjustments import metadata_entry
+from forerun.api.load_options import parse_metadata_entry
+from forerun.cli.flags import argument_type
 from forerun.cli.foreign import add_idle_options
 from forerun.cli.prompts import read_text
 from forerun.convert.rewriting import copy_metadata, is_quantized, retyped, same_shards
@@ -69,7 +70,8 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add("--token-embedding-type", type=_type, metavar="TYPE", help="for the token embedding")
     add("--tensor-type", type=_pattern, action="append", default=[], metavar="PATTERN=TYPE", help="repeatable")
     add("--tensor-type-file", dest="tensor_type", type=_pattern_file, action="extend", metavar="FILE")
-    add("--override-kv", type=metadata_entry, action="append", default=[], metavar="KEY=TYPE:VALUE", help="repeatable")
+    entry = argument_type(parse_metadata_entry)
+    add("--override-kv", type=entry, action="append", default=[], metavar="KEY=TYPE:VALUE", help="repeatable")
     add("--keep-split", action="store_true", help="write the same shards as the input has")
     add("--dry-run", action="store_true", help="list each tensor's type and size, and write nothing")
     add_idle_options(parser, "--max-buffer-size", "tensors are streamed in slabs of 16 MB")

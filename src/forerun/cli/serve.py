@@ -3,16 +3,16 @@
 import argparse
 import logging
 import os
-from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 from forerun.cli.foreign import add_idle_options
-from forerun.cli.options import add_backend_options, at_least, list_of
+from forerun.cli.options import add_model_option, at_least, list_of
 from forerun.cli.process import apply_process_options
 from forerun.cli.prompts import read_text
-from forerun.cli.service import add_service_options, blueprint
+from forerun.cli.service import add_service_options, service_config
 from forerun.errors import InputError
-from forerun.server.settings import Settings
+from forerun.server.config import ServerConfig
 
 log = logging.getLogger(__name__)
 
@@ -25,7 +25,7 @@ def _port(text: str) -> int:
 
 def configure(parser: argparse.ArgumentParser) -> None:
     toggle, words = argparse.BooleanOptionalAction, list_of(str.strip)
-    add_backend_options(parser)
+    add_model_option(parser, words="MODEL")
     add = parser.add_argument_group("server").add_argument
     add("--host", default="127.0.0.1", help="the address to listen on (127.0.0.1)")
     add("--port", type=_port, default=8080, help="0 takes any free one (8080)")
@@ -33,8 +33,8 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add("--api-key-file", type=Path, metavar="FILE", help="more keys, one on each line; # begins a comment line")
     origins = "other sites that may call it; * for all"
     add("--cors-origins", type=words, action="extend", default=[], metavar="URL,...", help=origins)
-    waiting = f"generations that may wait ({Settings.queue})"
-    add("--max-queue", type=at_least(0), default=Settings.queue, metavar="N", help=waiting)
+    waiting = f"generations that may wait ({ServerConfig.queue})"
+    add("--max-queue", type=at_least(0), default=ServerConfig.queue, metavar="N", help=waiting)
     add("--shutdown-timeout", type=at_least(0), default=30, metavar="SECONDS", help="for running requests to end (30)")
     add("--metrics", action="store_true", help="serve /metrics")
     add("--slots", action=toggle, default=True, help="serve the list at /slots (on)")
@@ -51,16 +51,17 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
+    from forerun.dialects.service import Service
     from forerun.server.guard import is_loopback
     from forerun.server.process import Server, listen
 
     apply_process_options(args)
-    plan = blueprint(args)
+    service = service_config(args)
     if args.slot_save_path and not args.slot_save_path.is_dir():
         raise InputError(f"--slot-save-path: {args.slot_save_path} is not a folder")
     with listen(args.host, args.port) as listener:
-        settings = replace(
-            plan.settings,
+        config = ServerConfig(
+            body_bytes=service.body_bytes,
             api_keys=_keys(args),
             origins=[origin.lower().rstrip("/") for origin in args.cors_origins if origin],
             loopback=is_loopback(listener.getsockname()[0]),
@@ -70,9 +71,9 @@ def run(args: argparse.Namespace) -> None:
             page=args.webui,
             shows_slots=args.slots,
         )
-        if not settings.loopback and not settings.api_keys:
+        if not config.loopback and not config.api_keys:
             log.warning("anyone who can reach %s may use the server: consider --api-key", args.host)
-        Server(listener, settings, replace(plan, settings=settings).open, args.shutdown_timeout).run()
+        Server(listener, config, partial(Service, service, config.queue), args.shutdown_timeout).run()
 
 
 def _keys(args: argparse.Namespace) -> list[str]:

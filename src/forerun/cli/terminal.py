@@ -1,5 +1,6 @@
 """What `run` shows: the text on stdout, and llama.cpp's timing report."""
 
+import logging
 import os
 import sys
 from collections.abc import Iterator, Sequence
@@ -8,9 +9,11 @@ from typing import Literal
 
 from forerun.engine.request import Timings
 
-Kind = Literal["prompt", "input", "output", "drafted"]
+log = logging.getLogger(__name__)
 
-_COLOURS = {"prompt": "\x1b[33m", "input": "\x1b[1;32m", "drafted": "\x1b[34m"}
+Kind = Literal["prompt", "input", "output", "drafted", "aside"]
+
+_COLOURS = {"prompt": "\x1b[33m", "input": "\x1b[1;32m", "drafted": "\x1b[34m", "aside": "\x1b[2m"}
 _LONGEST_LINE = 2000  # characters that are remembered
 
 
@@ -20,12 +23,29 @@ class Terminal:
         # Unasked, colour must not speckle the answer.
         self._colours = {kind: code for kind, code in _COLOURS.items() if kind != "drafted" or colour == "on"}
         self.line = ""  # what stands before the cursor
+        self._in_aside = False
 
     def write(self, text: str, kind: Kind = "output") -> None:
         if text:
             self.line = (self.line + text).rpartition("\n")[2][-_LONGEST_LINE:]
             with self.colour(kind):
                 _put(text)
+
+    def end_line(self) -> None:
+        self.write("\n" if self.line else "")
+
+    def write_aside(self, text: str) -> None:
+        """Reasoning is dim on a terminal. Where stdout is a pipe or a file, it goes to stderr."""
+        self._in_aside = True
+        if sys.stdout.isatty():
+            self.write(text, "aside")
+        elif log.isEnabledFor(logging.INFO):
+            print(text, end="", file=sys.stderr, flush=True)
+
+    def end_aside(self) -> None:
+        if self._in_aside:
+            self.write_aside("\n\n")
+            self._in_aside = False
 
     @contextmanager
     def colour(self, kind: Kind) -> Iterator[None]:

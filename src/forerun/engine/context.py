@@ -9,12 +9,12 @@ from typing import Self
 
 from forerun.cache.sequence import Sequence
 from forerun.engine.engine import Engine
-from forerun.engine.generation import whole
 from forerun.engine.saved import Identity, read_state, write_state
-from forerun.errors import InputError
+from forerun.errors import InputError, naming
 from forerun.graph.batch import Batch
 from forerun.graph.ops import Floats
 from forerun.graph.state import LOGGED_ROWS
+from forerun.options import file_name, number
 
 
 class Context:
@@ -41,19 +41,21 @@ class Context:
     def save(self, sequence: Sequence, path: str | os.PathLike[str]) -> None:
         """Writes the committed tokens and their keys and values. The file is replaced in one step."""
         with self._turn(sequence) as engine:
-            write_state(file_path("path", path), engine.runner, self._identity(), sequence)
+            write_state(_path(path), engine.runner, self._identity(), sequence)
 
     def load(self, path: str | os.PathLike[str]) -> Sequence:
         """A new sequence from a saved one. Later requests whose prompts begin alike reuse it too."""
         with self._turn() as engine:
             engine.sweep()
-            return self._own(read_state(file_path("path", path), engine.runner, self._identity()))
+            return self._own(read_state(_path(path), engine.runner, self._identity()))
 
     def batch(self, capacity: int | None = None) -> Batch:
         """An empty batch, by default with room for a whole context."""
         with self._turn() as engine:
             limits = engine.runner.limits
-        return Batch(limits, max(limits.n_ctx, 2048) if capacity is None else whole("a batch's capacity", capacity, 1))
+        with naming("a batch's capacity"):
+            size = max(limits.n_ctx, 2048) if capacity is None else number(capacity, 1, 2**31 - 1, whole=True)
+        return Batch(limits, size)
 
     def decode(self, batch: Batch) -> dict[Sequence, Floats]:
         """Evaluates a batch, and returns the logits that each sequence asked for. Nothing is kept until `commit`."""
@@ -107,13 +109,12 @@ class Context:
             yield self._engine
 
 
-def file_path(name: str, value: object) -> Path:
-    if not isinstance(value, str | os.PathLike):
-        raise InputError(f"{name} must be a file's name, not {value!r:.40}")
-    return Path(os.path.expanduser(value))  # noqa: PTH111  (pathlib's own raises for an unknown user)
+def _path(given: object) -> Path:
+    with naming("path"):
+        return file_name(given)
 
 
-def _whole(number: int) -> int:
-    if not hasattr(number, "__index__"):
-        raise InputError(f"expected a whole number of tokens, not {number!r}")
-    return int(number)
+def _whole(count: int) -> int:
+    if not hasattr(count, "__index__"):
+        raise InputError(f"expected a whole number of tokens, not {count!r}")
+    return int(count)

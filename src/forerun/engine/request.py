@@ -7,7 +7,6 @@ from collections.abc import Sequence as Items
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
-from forerun.engine.generation import Scoring
 from forerun.engine.lane import Lane
 from forerun.graph.chunks import Kind
 from forerun.graph.ops import Floats
@@ -15,6 +14,15 @@ from forerun.sampling import Sampler
 from forerun.sampling.scores import Score, score
 from forerun.text import TextStream, Tokenizer
 from forerun.text.stops import StopMatcher
+
+
+@dataclass(frozen=True)
+class Scoring:
+    """Which log-probabilities a request records."""
+
+    top: int = 0  # alternatives for each token
+    prompt: bool = False  # those of the prompt's tokens too, none of which can then come from the cache
+    filtered: bool = False  # among what the samplers leave, in place of the model's own
 
 
 @dataclass

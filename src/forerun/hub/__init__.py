@@ -4,7 +4,7 @@ import os
 from pathlib import Path
 
 from forerun.errors import ModelError
-from forerun.hub.names import local_path, parse_name
+from forerun.hub.names import local_path, missing, parse_name
 from forerun.hub.ready import choose_projector
 
 
@@ -19,7 +19,7 @@ def resolve(name: str | os.PathLike[str]) -> Path:
         return path
     source, quant = parse_name(os.fspath(name))
     if isinstance(source, Path) and not source.is_dir():
-        raise ModelError(f"{source} is not a folder" if source.exists() else f"{name} does not exist")
+        raise ModelError(f"{source} is not a folder") if source.exists() else missing(os.fspath(name))
 
     from forerun.hub import sources
 

@@ -8,7 +8,9 @@ from forerun.errors import ModelError
 
 # No part starts or ends with a dot, so none is `..` or one of the cache's own hidden files.
 _PART = r"\w(?:[\w.-]{0,94}\w)?"
+_ENDINGS = ".gguf", ".safetensors", ".bin"
 _QUANT = re.compile(_PART, re.ASCII)
+_HUB_ADDRESS = re.compile(r"(https?://)?(hf|huggingface)\.co/", re.IGNORECASE)
 _REPOSITORY = re.compile(f"{_PART}/{_PART}", re.ASCII)
 
 
@@ -17,9 +19,19 @@ def local_path(name: str | os.PathLike[str]) -> Path:
 
 
 def split_quant(name: str) -> tuple[str, str | None]:
-    """Splits off a final `:QUANT`, in upper case."""
+    """Splits off a final `:QUANT`, in upper case. The hub's address may come first, as Ollama's users write it."""
+    if not local_path(name).exists() and (on_the_hub := _HUB_ADDRESS.match(name)):
+        name = name[on_the_hub.end() :].removesuffix("/").removesuffix(":latest")
     base, _, quant = name.rpartition(":")
     return (base, quant.upper()) if base and _QUANT.fullmatch(quant) else (name, None)
+
+
+def missing(name: str) -> ModelError:
+    """A name with neither a folder nor a file's ending is likely one of Ollama's."""
+    if Path(name).name != name or name.lower().endswith(_ENDINGS):
+        return ModelError(f"{name} does not exist")
+    example = "such as HuggingFaceTB/SmolLM2-135M-Instruct; `forerun models` lists those that are cached"
+    return ModelError(f"{name} does not exist, and short names are not looked up: give a Hugging Face ORG/REPO, {example}")
 
 
 def parse_name(name: str) -> tuple[Path | str, str | None]:
@@ -31,5 +43,5 @@ def parse_name(name: str) -> tuple[Path | str, str | None]:
     base, quant = split_quant(name)
     path = local_path(base)
     # A few repositories end in .gguf, and a quantisation tells them from a mistyped file.
-    file_like = quant is None and path.suffix.lower() in (".gguf", ".safetensors", ".bin")
+    file_like = quant is None and path.suffix.lower() in _ENDINGS
     return (base if _REPOSITORY.fullmatch(base) and not file_like and not path.exists() else path), quant

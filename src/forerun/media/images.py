@@ -1,5 +1,6 @@
 """Pictures as people have them, decoded to upright RGB."""
 
+import base64
 import io
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -7,7 +8,7 @@ from functools import cached_property
 from hashlib import sha256
 
 import numpy as np
-from PIL import ExifTags, Image, UnidentifiedImageError
+from PIL import ExifTags, Image, ImageFile, UnidentifiedImageError
 
 from forerun.errors import InputError
 
@@ -45,12 +46,15 @@ class Picture:
     def digest(self) -> bytes:
         return sha256(self._data).digest()
 
+    def data_url(self) -> str:
+        return f"data:{self._open().get_format_mimetype() or ''};base64,{base64.b64encode(self._data).decode()}"
+
     def pixels(self) -> Image.Image:
         """Of an animation, the first frame. What is transparent shows white."""
         with _explained():
             return _upright_rgb(self._open())
 
-    def _open(self) -> Image.Image:
+    def _open(self) -> ImageFile.ImageFile:
         Image.init()
         return Image.open(io.BytesIO(self._data), formats=[name for name in _FORMATS if name in Image.OPEN])
 

@@ -9,5 +9,5 @@ class MediaOptions:
     projector: Path | bool = True  # a file, or whether to take the one that comes with the model
     least_tokens: int | None = None  # of one image
     most_tokens: int | None = None
-    files: bool | Path = True  # whether an image may be any file, or one within this folder
-    urls: bool = True  # or be downloaded
+    folder: Path | None = None  # in which a message's string may name an image
+    urls: bool = False  # whether it may name one to download

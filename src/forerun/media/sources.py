@@ -22,9 +22,12 @@ _DATA_URL = re.compile(r"data:[^,]{0,200};base64,", re.IGNORECASE)
 
 @dataclass(frozen=True)
 class Sources:
-    """Bytes, Pillow's images and data URLs are always taken."""
+    """A string may come from a stranger, so unless more is allowed here it must be a data URL.
 
-    files: bool | Path = False  # all of them, or those within a folder
+    Bytes, paths and Pillow's images cannot come out of JSON, and are always taken.
+    """
+
+    folder: Path | None = None  # in which a string may name a file
     urls: bool = False
 
     def read(self, source: object) -> Picture:
@@ -34,19 +37,21 @@ class Sources:
             return Picture(source if isinstance(source, Image.Image) else bytes(source))
         if not isinstance(source, str | os.PathLike):
             raise InputError(f"an image must be a path, a URL, bytes or one of Pillow's, not {type(source).__name__}")
-        name = os.fsdecode(source)
-        if name[:5].lower() == "data:":
-            return Picture(_decoded(name))
-        if re.match("https?://", name, re.IGNORECASE):
-            return Picture(self._download(name))
-        return Picture(self._open(unquote(name[7:]) if name.startswith("file://") else name))
+        if not isinstance(source, str):
+            return Picture(self._open(os.fsdecode(source), None))
+        if source[:5].lower() == "data:":
+            return Picture(_decoded(source))
+        if is_url(source):
+            return Picture(self._download(source))
+        if not self.folder:
+            raise InputError("expected a data URL; a file must be a pathlib.Path, or lie in --media-path (media_path)")
+        return Picture(self._open(without_file_scheme(source), self.folder))
 
-    def _open(self, name: str) -> bytes:
-        if not self.files:
-            raise InputError("expected a data URL; files are read only with --media-path")
+    @staticmethod
+    def _open(name: str, folder: Path | None) -> bytes:
         try:
-            path = (self.files / name).resolve() if isinstance(self.files, Path) else Path(name).expanduser()
-            if isinstance(self.files, Path) and not path.is_relative_to(self.files):
+            path = (folder / name).resolve() if folder else Path(name).expanduser()
+            if folder and not path.is_relative_to(folder):
                 raise InputError(f"{name!r:.200} is outside the folder of --media-path")
             if not path.is_file():
                 raise InputError(f"there is no file {name!r:.200}")
@@ -60,7 +65,7 @@ class Sources:
 
     def _download(self, url: str) -> bytes:
         if not self.urls:
-            raise InputError("expected a data URL; a server downloads images only with --media-urls")
+            raise InputError("expected a data URL; images are downloaded only with --media-urls (media_urls)")
         try:
             with urlopen(Request(url, headers={"User-Agent": "forerun"}), timeout=_TIMEOUT_SECONDS) as response:
                 data: bytes = response.read(MOST_BYTES + 1)
@@ -69,6 +74,14 @@ class Sources:
         if len(data) > MOST_BYTES:
             raise InputError(f"{url!r:.200} is larger than {MOST_BYTES >> 20} MiB")
         return data
+
+
+def is_url(name: str) -> bool:
+    return bool(re.match("https?://", name, re.IGNORECASE))
+
+
+def without_file_scheme(name: str) -> str:
+    return unquote(name.removeprefix("file://")) if name.startswith("file://") else name
 
 
 def _decoded(url: str) -> bytes:

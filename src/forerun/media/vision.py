@@ -36,12 +36,12 @@ class Vision:
     """Its weights are loaded for the first picture. Any thread may use it."""
 
     def __init__(self, file: GGUFFile, options: BackendOptions, media: MediaOptions) -> None:
-        self._options, self.sources = options, Sources(media.files, media.urls)
+        self._options, self.sources = options, Sources(media.folder, media.urls)
         limits = TokenLimits(media.least_tokens, media.most_tokens)
         if limits.least and limits.most and limits.least > limits.most:
             raise InputError(f"an image cannot have at least {limits.least} tokens and at most {limits.most}")
         self.n_ctx = sys.maxsize  # of the text model, once that is known
-        self._path, self.tower = file.path, vision.load(file, limits)
+        self.path, self.tower = file.path, vision.load(file, limits)
         self.placeholder = self.tower.placeholder
         self._programs = self.tower.programs()
         self.width = self._programs[1].output_width()
@@ -73,7 +73,7 @@ class Vision:
             cause = f"the vocabulary lacks {missing[0]}"
         else:
             return
-        raise ModelError(f"{self._path} is the projector of another model: {cause}")
+        raise ModelError(f"{self.path} is the projector of another model: {cause}")
 
     def expand(self, images: Sequence[Attachment]) -> list[list[str | Chunk]]:
         """For each, the markup and the chunks that stand for it. Damage shows now, and not in the middle of a reply."""

@@ -32,10 +32,10 @@ _vocabularies: WeakKeyDictionary[Tokenizer, llguidance.LLTokenizer] = WeakKeyDic
 
 def compile_grammar(options: SamplingOptions, tokenizer: Tokenizer | None = None) -> str:
     """The options' grammar or schema in llguidance's own form. Without a tokenizer, that is good only as a check."""
-    if options.grammar:
-        return _validated(llguidance.LLMatcher.grammar_from_lark(_lark(options.grammar, tokenizer)), "grammar")
+    if grammar := options.get("grammar"):
+        return _validated(llguidance.LLMatcher.grammar_from_lark(_lark(grammar, tokenizer)), "grammar")
     try:
-        _check_size(text := json.dumps(options.json_schema, allow_nan=False), "JSON schema")
+        _check_size(text := json.dumps(options.get("json_schema"), allow_nan=False), "JSON schema")
         compiled = llguidance.LLMatcher.grammar_from_json_schema(closed(text), defaults=_JSON_DEFAULTS)
     except InputError:
         raise

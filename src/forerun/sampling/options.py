@@ -1,120 +1,156 @@
-"""How to choose tokens, with llama-server's names and defaults. docs/sampling.md defines them."""
+"""How to choose tokens, with llama-server's names and defaults. docs/sampling.md defines the samplers."""
 
+import json
 import math
+import re
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, fields
 from numbers import Integral, Real
-from typing import Any, Literal
+from pathlib import Path
+from typing import Annotated, Any, Literal, TypedDict
 
 from forerun.errors import InputError
-
-# The default order, with each sampler's letter.
-SAMPLERS = {
-    "penalties": "e",
-    "dry": "d",
-    "top_n_sigma": "s",
-    "top_k": "k",
-    "typ_p": "y",
-    "top_p": "p",
-    "min_p": "m",
-    "xtc": "x",
-    "temperature": "t",
-}
-_ALIASES = {"typical_p": "typ_p", "typical": "typ_p", "typ": "typ_p", "temp": "temperature", "nucleus": "top_p"}
-
-_LARGE = 1e6  # keeps all arithmetic on logits finite
-_RANGES: dict[str, tuple[float, float]] = {
-    **dict.fromkeys(("top_p", "min_p", "typical_p", "xtc_probability", "xtc_threshold", "mirostat_eta"), (0, 1)),
-    **dict.fromkeys(("dry_multiplier", "dynatemp_range", "dynatemp_exponent", "mirostat_tau"), (0, _LARGE)),
-    **dict.fromkeys(("repeat_last_n", "dry_penalty_last_n"), (-1, 2**31)),
-    **dict.fromkeys(("min_keep", "dry_allowed_length"), (0, 2**31)),
-    "top_k": (-(2**31), 2**31),
-    "repeat_penalty": (1 / _LARGE, _LARGE),
-    "dry_base": (1, _LARGE),
-    "mirostat": (0, 2),
-}
+from forerun.formats.text import read_text
+from forerun.options import Flag, Option, expect
+from forerun.sampling.chain import BY_LETTER, SAMPLERS, sampler_named
 
 Bias = float | Literal[False]
 
-
-@dataclass(frozen=True)
-class SamplingOptions:
-    temperature: float = 0.8
-    top_k: int = 40
-    top_p: float = 0.95
-    min_p: float = 0.05
-    seed: int | None = None
-    ignore_eos: bool = False
-    typical_p: float = 1.0
-    top_n_sigma: float = -1.0
-    min_keep: int = 0
-    xtc_probability: float = 0.0
-    xtc_threshold: float = 0.1
-    dynatemp_range: float = 0.0
-    dynatemp_exponent: float = 1.0
-    repeat_last_n: int = 64
-    repeat_penalty: float = 1.0
-    frequency_penalty: float = 0.0
-    presence_penalty: float = 0.0
-    dry_multiplier: float = 0.0
-    dry_base: float = 1.75
-    dry_allowed_length: int = 2
-    dry_penalty_last_n: int = -1
-    dry_sequence_breakers: Sequence[str] = ("\n", ":", '"', "*")
-    mirostat: int = 0
-    mirostat_tau: float = 5.0
-    mirostat_eta: float = 0.1
-    samplers: Sequence[str] = tuple(SAMPLERS)
-    logit_bias: Mapping[int, Bias] | Sequence[tuple[int, Bias]] = ()
-    grammar: str | None = None
-    json_schema: Mapping[str, Any] | None = None
-    cfg_scale: float = 1.0
-
-    def __post_init__(self) -> None:
-        for field in fields(self):
-            if field.type in (int, float):
-                value, (low, high) = getattr(self, field.name), _RANGES.get(field.name, (-_LARGE, _LARGE))
-                kind, noun = (Integral, "a whole number") if field.type is int else (Real, "a number")
-                if not isinstance(value, kind) or not low <= value <= high:  # type: ignore[operator]
-                    raise InputError(f"{field.name} must be {noun} from {low:.10g} to {high:.10g}, not {value!r:.40}")
-        if not isinstance(self.seed, Integral | None):
-            raise InputError(f"seed must be a whole number, not {self.seed!r:.40}")
-        for name, texts in ("samplers", self.samplers), ("dry_sequence_breakers", self.dry_sequence_breakers):
-            if not isinstance(texts, list | tuple) or not all(isinstance(text, str) and text for text in texts):
-                raise InputError(f"{name} must be a list of strings that are not empty, not {texts!r:.60}")
-        if unknown := [name for name in self.order if name not in SAMPLERS]:
-            raise InputError(f"samplers names {unknown[0]!r:.40}, which is unknown; known: {', '.join(SAMPLERS)}")
-        if not isinstance(self.grammar, str | None):
-            raise InputError(f"grammar must be a string, not {self.grammar!r:.60}")
-        if self.grammar and self.json_schema is not None:
-            raise InputError("give either a grammar or a JSON schema, not both")
-        self.biases()
-
-    @property
-    def constrained(self) -> bool:
-        return bool(self.grammar) or self.json_schema is not None
-
-    @property
-    def order(self) -> list[str]:
-        return list(map(_canonical, self.samplers))
-
-    def biases(self) -> list[tuple[int, float]]:
-        """False bans a token, as does minus infinity."""
-        given = self.logit_bias
-        pairs = list(given.items()) if isinstance(given, Mapping) else given
-        for pair in pairs if isinstance(pairs, list | tuple) else [pairs]:
-            token, bias = pair if isinstance(pair, list | tuple) and len(pair) == 2 else (None, None)
-            if not (isinstance(token, Integral) and isinstance(bias, Real) and -math.inf <= float(bias) <= math.inf):
-                raise InputError(f"logit_bias must pair token ids with numbers, not {pair!r:.60}")
-        return [
-            (int(token), -math.inf if bias is False or bias < -_LARGE else min(bias, _LARGE)) for token, bias in pairs
-        ]
+_LARGEST_BIAS = 1e6
 
 
-def is_sampler(name: str) -> bool:
-    return _canonical(name) in SAMPLERS
+def biases(given: Any) -> list[tuple[int, float]]:
+    """False bans a token, as does minus infinity."""
+    pairs = list(given.items()) if isinstance(given, Mapping) else given
+    for pair in pairs if isinstance(pairs, list | tuple) else [pairs]:
+        token, bias = pair if isinstance(pair, list | tuple) and len(pair) == 2 else (None, None)
+        if not (isinstance(token, Integral) and isinstance(bias, Real) and -math.inf <= float(bias) <= math.inf):
+            raise InputError(f"must pair token ids with numbers, not {pair!r:.60}")
+    return [
+        (int(token), -math.inf if bias is False or bias < -_LARGEST_BIAS else min(bias, _LARGEST_BIAS))
+        for token, bias in pairs
+    ]
 
 
-def _canonical(name: str) -> str:
-    name = name.strip().lower().replace("-", "_")
-    return _ALIASES.get(name, name)
+def _texts(given: Any) -> list[str]:
+    sound = isinstance(given, list | tuple) and all(isinstance(text, str) and text for text in given)
+    return list(expect(given, sound, "a list of strings that are not empty"))
+
+
+def _samplers(given: Any) -> list[str]:
+    if unknown := [name for name in _texts(given) if not sampler_named(name)]:
+        raise InputError(f"names {unknown[0]!r:.40}, which is unknown; known: {', '.join(SAMPLERS)}")
+    return [str(sampler_named(name)) for name in given]
+
+
+def _parse_letters(text: str) -> list[str]:
+    if unknown := set(text) - set(BY_LETTER):
+        raise InputError(f"{min(unknown)!r} is none of the letters {''.join(BY_LETTER)}")
+    return [BY_LETTER[letter] for letter in text]
+
+
+def _parse_bias(text: str) -> list[tuple[int, float]]:
+    if not (found := re.fullmatch(r"(\d{1,10})([+-](?:inf|(?:\d+\.?\d*|\.\d+)(?:e[+-]?\d+)?))", text, re.IGNORECASE)):
+        raise InputError(f"expected ID+BIAS or ID-BIAS, not {text!r}")
+    return [(int(found[1]), float(found[2]))]
+
+
+def parse_object(text: str) -> dict[str, Any]:
+    try:
+        value: dict[str, Any] = json.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise InputError(f"it is not JSON: {error}") from None
+    if not isinstance(value, dict):
+        raise InputError(f"expected a JSON object, not {text.strip():.40}")
+    return value
+
+
+class SamplingOptions(TypedDict, total=False):
+    temperature: Annotated[float, Option(0.8, "divides the logits; 0 is greedy", "--temp --temperature")]
+    top_k: Annotated[int, Option(40, "keeps this many of the best tokens; 0 is off", "--top-k")]
+    top_p: Annotated[float, Option(0.95, "keeps the best, up to this mass; 1 is off", "--top-p", 0, 1)]
+    min_p: Annotated[float, Option(0.05, "keeps those at least this share as likely as the best", "--min-p", 0, 1)]
+    seed: Annotated[
+        int | None,
+        Option(None, "of the random draws; -1 takes a new one", "-s --seed", -math.inf, math.inf, default_text="new"),
+    ]
+    ignore_eos: Annotated[bool, Option(False, "bans the tokens that end a text", "--ignore-eos")]
+    typical_p: Annotated[float, Option(1.0, "the mass that typical sampling keeps", "--typical --typical-p", 0, 1)]
+    top_n_sigma: Annotated[
+        float, Option(-1.0, "keeps logits this many deviations from the best; -1 is off", "--top-n-sigma --top-nsigma")
+    ]
+    min_keep: Annotated[int, Option(0, "the fewest that typical, top-p, min-p and XTC may leave", "--min-keep", 0)]
+    xtc_probability: Annotated[float, Option(0.0, "of excluding the top choices", "--xtc-probability", 0, 1)]
+    xtc_threshold: Annotated[float, Option(0.1, "the probability that makes a top choice", "--xtc-threshold", 0, 1)]
+    dynatemp_range: Annotated[float, Option(0.0, "how far entropy moves the temperature", "--dynatemp-range", 0)]
+    dynatemp_exponent: Annotated[float, Option(1.0, "the power of that entropy", "--dynatemp-exp", 0)]
+    repeat_last_n: Annotated[int, Option(64, "tokens that the penalties see; -1 is all", "--repeat-last-n", -1)]
+    repeat_penalty: Annotated[
+        float,
+        Option(
+            1.0, "divides a seen token's logit; 1 is off", "--repeat-penalty", 1e-6, aliases=("repetition_penalty",)
+        ),
+    ]
+    frequency_penalty: Annotated[float, Option(0.0, "is subtracted for each use of a token", "--frequency-penalty")]
+    presence_penalty: Annotated[float, Option(0.0, "is subtracted once from a seen token", "--presence-penalty")]
+    dry_multiplier: Annotated[float, Option(0.0, "the strength of DRY; 0 is off", "--dry-multiplier", 0)]
+    dry_base: Annotated[float, Option(1.75, "DRY's growth for each repeated token", "--dry-base", 1)]
+    dry_allowed_length: Annotated[int, Option(2, "shorter repeats are free", "--dry-allowed-length", 0)]
+    dry_penalty_last_n: Annotated[int, Option(-1, "tokens that DRY sees; -1 is all", "--dry-penalty-last-n", -1)]
+    dry_sequence_breakers: Annotated[
+        Sequence[str],
+        Option(
+            ("\n", ":", '"', "*"),
+            "texts that no repeat reaches across",
+            (Flag("--dry-sequence-breaker", lambda text: [text] * (text != "none"), "TEXT|none", "", True, True),),
+            check=_texts,
+            default_text="""a newline, :, " and *""",
+        ),
+    ]
+    mirostat: Annotated[int, Option(0, "the version of Mirostat; 0 is off", "--mirostat", 0, 2)]
+    mirostat_tau: Annotated[float, Option(5.0, "the surprise that Mirostat aims for, in bits", "--mirostat-ent", 0)]
+    mirostat_eta: Annotated[float, Option(0.1, "Mirostat's learning rate", "--mirostat-lr", 0, 1)]
+    samplers: Annotated[
+        Sequence[str],
+        Option(
+            tuple(SAMPLERS),
+            "the samplers' names, in order",
+            (
+                Flag("--samplers", lambda text: list(filter(None, text.split(";"))), "NAME;..."),
+                Flag("--sampling-seq --sampler-seq", _parse_letters, "LETTERS", f"the same, as {''.join(BY_LETTER)}"),
+            ),
+            check=_samplers,
+            default_text=";".join(SAMPLERS),
+        ),
+    ]
+    logit_bias: Annotated[
+        Mapping[int, Bias] | Sequence[tuple[int, Bias]],
+        Option(
+            (),
+            "is added to the logits of these tokens; -inf or False bans one",
+            (Flag("-l --logit-bias", _parse_bias, "ID±BIAS", repeats=True),),
+            check=biases,
+        ),
+    ]
+    grammar: Annotated[
+        str | None,
+        Option(
+            None,
+            "a GBNF grammar that the output must follow",
+            (
+                Flag("--grammar", metavar="GBNF"),
+                Flag("--grammar-file", lambda name: read_text(Path(name)) + "\n", "FILE"),
+            ),
+        ),
+    ]
+    json_schema: Annotated[
+        Mapping[str, Any] | None,
+        Option(
+            None,
+            "a JSON schema that the output must follow",
+            (
+                Flag("-j --json-schema", parse_object, "JSON"),
+                Flag("-jf --json-schema-file", lambda name: parse_object(read_text(Path(name))), "FILE"),
+            ),
+        ),
+    ]
+    cfg_scale: Annotated[float, Option(1.0, "the strength of guidance; 1 is off", "--cfg-scale", served=False)]

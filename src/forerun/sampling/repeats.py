@@ -3,17 +3,20 @@
 import math
 from collections import Counter, deque
 from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from forerun.sampling.candidates import Candidates
-from forerun.sampling.options import SamplingOptions
+
+if TYPE_CHECKING:
+    from forerun.sampling.options import SamplingOptions
 
 _LONGEST_REPEAT = 1024  # a longer one counts as this long
 
 
 class Penalties:
-    def __init__(self, options: SamplingOptions, window: int, history: Sequence[int]) -> None:
+    def __init__(self, options: "SamplingOptions", window: int, history: Sequence[int]) -> None:
         self._options, self._recent = options, deque(history, window)
 
     def accept(self, token: int) -> None:
@@ -23,9 +26,9 @@ class Penalties:
         options, counts = self._options, Counter(self._recent)
         places, which = candidates.find(np.fromiter(counts, np.intp))
         logits = candidates.logits[places]
-        logits = np.where(logits > 0, logits / options.repeat_penalty, logits * options.repeat_penalty)
+        logits = np.where(logits > 0, logits / options["repeat_penalty"], logits * options["repeat_penalty"])
         times = np.fromiter(counts.values(), np.float32)[which]
-        candidates.logits[places] = logits - (times * options.frequency_penalty + options.presence_penalty)
+        candidates.logits[places] = logits - (times * options["frequency_penalty"] + options["presence_penalty"])
         return candidates
 
 
@@ -33,10 +36,10 @@ class Dry:
     """Penalises a token by the length of the repetition that it would continue."""
 
     def __init__(
-        self, options: SamplingOptions, window: int, history: Sequence[int], piece: Callable[[int], bytes]
+        self, options: "SamplingOptions", window: int, history: Sequence[int], piece: Callable[[int], bytes]
     ) -> None:
         self._options, self._window, self._piece = options, window, piece
-        self._breakers = [text.encode(errors="replace") for text in options.dry_sequence_breakers]
+        self._breakers = [text.encode(errors="replace") for text in options["dry_sequence_breakers"]]
         self._tail, self._since_breaker = b"", 0
         history = history[-window:]
         self._tokens = np.array(history[:-_LONGEST_REPEAT], np.intp)
@@ -56,14 +59,14 @@ class Dry:
     def __call__(self, candidates: Candidates) -> Candidates:
         options = self._options
         lengths = np.minimum(np.minimum(self._matches, np.arange(len(self._matches))), self._since_breaker)
-        repeating = np.flatnonzero(lengths >= max(options.dry_allowed_length, 1))
+        repeating = np.flatnonzero(lengths >= max(options["dry_allowed_length"], 1))
         repeating = repeating[np.argsort(lengths[repeating])]
         longest = dict(zip(self._tokens[repeating].tolist(), lengths[repeating].tolist(), strict=True))
         longest = {token: length for token, length in longest.items() if not self._is_breaker(token)}
         places, which = candidates.find(np.fromiter(longest, np.intp))
-        excess = np.fromiter(longest.values(), float)[which] - options.dry_allowed_length
-        exponents = np.minimum(excess * math.log(options.dry_base), 30)
-        candidates.logits[places] -= options.dry_multiplier * np.exp(exponents)
+        excess = np.fromiter(longest.values(), float)[which] - options["dry_allowed_length"]
+        exponents = np.minimum(excess * math.log(options["dry_base"]), 30)
+        candidates.logits[places] -= options["dry_multiplier"] * np.exp(exponents)
         return candidates
 
     def _is_breaker(self, token: int) -> bool:

@@ -3,7 +3,7 @@
 import hashlib
 import math
 import secrets
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -11,18 +11,14 @@ import numpy as np
 from forerun import _native
 from forerun.errors import InputError, ModelError
 from forerun.graph.ops import Floats
-from forerun.sampling import candidates as filters
+from forerun.options import with_defaults
 from forerun.sampling.candidates import Candidates
-from forerun.sampling.options import SamplingOptions
-from forerun.sampling.repeats import Dry, Penalties
+from forerun.sampling.chain import Chain
+from forerun.sampling.options import SamplingOptions, biases
 from forerun.text import Tokenizer
 
 if TYPE_CHECKING:
     from forerun.sampling.grammar import Grammar
-
-Stage = Callable[[Candidates], Candidates]
-
-_KEEP_THE_BEST = "top_n_sigma", "top_k", "top_p", "min_p"
 
 
 class Sampler:
@@ -34,24 +30,15 @@ class Sampler:
     def __init__(
         self, options: SamplingOptions, tokenizer: Tokenizer, history: Sequence[int], n_ctx: int, choice: int = 0
     ) -> None:
-        self._options, self._choice = options, f" {choice}" if choice else ""
+        options = with_defaults(SamplingOptions, options)
+        self._cfg_scale, self._choice = options["cfg_scale"], f" {choice}" if choice else ""
         self.candidates = Candidates(np.empty(0, np.float32))  # that the last token was drawn from
-        self.seed = secrets.randbits(32) if options.seed in (None, -1, 2**32 - 1) else options.seed
+        self.seed = secrets.randbits(32) if options["seed"] in (None, -1, 2**32 - 1) else options["seed"]
         self._count = 0
-        self._mu = 2 * options.mirostat_tau
         self._biases = _biases(options, tokenizer)
-        self._repeats: dict[str, Penalties | Dry] = {}
-        if options.repeat_last_n and (
-            options.repeat_penalty != 1 or options.frequency_penalty or options.presence_penalty
-        ):
-            window = options.repeat_last_n if options.repeat_last_n > 0 else n_ctx
-            self._repeats["penalties"] = Penalties(options, window, history)
-        if options.dry_penalty_last_n and options.dry_multiplier:
-            window = options.dry_penalty_last_n if options.dry_penalty_last_n > 0 else n_ctx
-            self._repeats["dry"] = Dry(options, window, history, lambda token: tokenizer.piece(token, special=True))
-        self._chain = self._build_chain()
+        self._chain = Chain(options, tokenizer, history, n_ctx, self._uniform)
         self._grammar: Grammar | None = None
-        if options.constrained:
+        if options["grammar"] or options["json_schema"] is not None:
             from forerun.sampling import grammar
 
             self._grammar = grammar.Grammar(options, tokenizer)
@@ -62,7 +49,7 @@ class Sampler:
             raise ModelError("the model gave NaN or infinite logits, so its weights are damaged")
         if negative is not None:
             logits, negative = _log_softmax(logits), _log_softmax(negative)
-            logits = negative + np.float32(self._options.cfg_scale) * (logits - negative)
+            logits = negative + np.float32(self._cfg_scale) * (logits - negative)
         if self._biases:
             logits[self._biases[0]] += self._biases[1]
             self._require_a_token(logits, "logit_bias and ignore_eos ban every token")
@@ -73,47 +60,14 @@ class Sampler:
             token, chance = self._draw(logits, "constrained")
 
         self._count += 1
-        self._mu -= self._options.mirostat_eta * (-math.log2(chance) - self._options.mirostat_tau)
-        for follower in *self._repeats.values(), self._grammar:
-            if follower:
-                follower.accept(token)
+        self._chain.accept(token, chance)
+        if self._grammar:
+            self._grammar.accept(token)
         return token
-
-    def _build_chain(self) -> list[Stage]:
-        o = self._options
-        if o.mirostat:
-            narrow = filters.mirostat_1 if o.mirostat == 1 else filters.mirostat_2
-            return [lambda c: filters.temper(c, o.temperature), lambda c: narrow(c, self._mu)]
-
-        def xtc(c: Candidates) -> Candidates:
-            chosen = self._uniform("xtc") <= o.xtc_probability
-            return filters.exclude_top_choices(c, o.xtc_threshold, o.min_keep) if chosen else c
-
-        stages: dict[str, tuple[object, Stage]] = {  # whether it is on, and what it does
-            **{name: (True, stage) for name, stage in self._repeats.items()},
-            "top_n_sigma": (o.top_n_sigma > 0, lambda c: filters.top_n_sigma(c, o.top_n_sigma)),
-            "top_k": (o.top_k > 0, lambda c: filters.top_k(c, o.top_k)),
-            "typ_p": (o.typical_p < 1, lambda c: filters.typical(c, o.typical_p, o.min_keep)),
-            "top_p": (o.top_p < 1, lambda c: filters.top_p(c, o.top_p, o.min_keep)),
-            "min_p": (o.min_p > 0, lambda c: filters.min_p(c, o.min_p, o.min_keep)),
-            "xtc": (o.xtc_probability > 0 and o.xtc_threshold <= 0.5, xtc),
-            "temperature": (True, lambda c: filters.temper(c, o.temperature, o.dynatemp_range, o.dynatemp_exponent)),
-        }
-        names: list[str] = []
-        for name in o.order:
-            if name == "temperature" and o.temperature <= 0 and not o.dynatemp_range:
-                while names and names[-1] in _KEEP_THE_BEST:  # they cannot change a greedy choice
-                    names.pop()
-            if name in stages and stages[name][0]:
-                names.append(name)
-        return [stages[name][1] for name in names]
 
     def _draw(self, logits: Floats, purpose: str) -> tuple[int, float]:
         """A token, and the chance that it had."""
-        candidates = Candidates(logits)
-        for stage in self._chain:
-            candidates = stage(candidates)
-        self.candidates = candidates
+        self.candidates = candidates = self._chain.narrow(Candidates(logits))
         if len(candidates.logits) == 1:
             return candidates.token(0), 1.0
         chances = candidates.chances()
@@ -133,8 +87,8 @@ class Sampler:
 
 
 def _biases(options: SamplingOptions, tokenizer: Tokenizer) -> tuple[list[int], Floats] | None:
-    sums = dict.fromkeys(tokenizer.end_of_generation if options.ignore_eos else (), -math.inf)
-    for token, bias in options.biases():
+    sums = dict.fromkeys(tokenizer.end_of_generation if options["ignore_eos"] else (), -math.inf)
+    for token, bias in biases(options["logit_bias"]):
         if not 0 <= token < len(tokenizer):
             raise InputError(f"logit_bias names token {token}, outside the vocabulary of {len(tokenizer)}")
         sums[token] = sums.get(token, 0.0) + bias

@@ -12,8 +12,9 @@ from pydantic_core import from_json
 from starlette.datastructures import Headers, MutableHeaders
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from forerun.server.errors import ApiError
-from forerun.server.settings import Settings
+from forerun.dialects.errors import ApiError
+from forerun.server.config import ServerConfig
+from forerun.server.responses import error_response
 
 _PAGE = "/", "/favicon.ico"
 _WITHOUT_KEY = "/health", "/v1/health", "/models", "/v1/models"
@@ -22,8 +23,8 @@ _WITHOUT_KEY = "/health", "/v1/health", "/models", "/v1/models"
 class Guard:
     """Routes find the key's number in `state.owner`, and in `state.cleanup` a stack that unwinds when they end."""
 
-    def __init__(self, app: ASGIApp, settings: Settings, ready: Callable[[], bool]) -> None:
-        self._app, self._settings, self._ready = app, settings, ready
+    def __init__(self, app: ASGIApp, config: ServerConfig, ready: Callable[[], bool]) -> None:
+        self._app, self._config, self._ready = app, config, ready
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
@@ -38,7 +39,7 @@ class Guard:
             if (body := await self._read(headers, receive)) is None:
                 return None
         except ApiError as error:
-            return await error.response(path)(scope, receive, send)
+            return await error_response(error, path)(scope, receive, send)
 
         MutableHeaders(scope=scope)["content-type"] = (
             "application/json"  # curl -d says otherwise, and llama-server takes it
@@ -49,29 +50,28 @@ class Guard:
 
     def _check_origin(self, headers: Headers) -> None:
         """A browser sends some requests before it asks whether it may, so CORS's headers alone would not do."""
-        origin, allowed = headers.get("origin"), self._settings.origins
+        origin, allowed = headers.get("origin"), self._config.origins
         if origin is None or "*" in allowed or origin.lower() in allowed:
             return
         # Another site can point its own name at this machine, and so pass for the server's page.
-        own = origin.partition("://")[2] == headers.get("host") and (not self._settings.loopback or _is_local(origin))
+        own = origin.partition("://")[2] == headers.get("host") and (not self._config.loopback or _is_local(origin))
         if not own:
             raise ApiError(403, f"the origin {origin!r:.100} is not allowed: name it in --cors-origins")
 
     def _owner(self, headers: Headers) -> int:
-        if not self._settings.api_keys:
+        if not self._config.api_keys:
             return 0
         scheme, _, token = headers.get("authorization", "").partition(" ")
         given = [token.strip() if scheme.lower() == "bearer" else "", headers.get("x-api-key", "")]
-        for index, key in enumerate(self._settings.api_keys):
+        for index, key in enumerate(self._config.api_keys):
             if any(hmac.compare_digest(key.encode(), one.encode("latin-1")) for one in given):
                 return index
-        error = ApiError(401, "Invalid API Key: send one as 'Authorization: Bearer KEY' or 'X-Api-Key: KEY'")
-        error.headers["WWW-Authenticate"] = "Bearer"
-        raise error
+        message = "Invalid API Key: send one as 'Authorization: Bearer KEY' or 'X-Api-Key: KEY'"
+        raise ApiError(401, message).with_headers({"WWW-Authenticate": "Bearer"})
 
     async def _read(self, headers: Headers, receive: Receive) -> bytes | None:
         """The body, if it is empty or sound JSON. None if the client has left."""
-        most, body = self._settings.body_bytes, bytearray()
+        most, body = self._config.body_bytes, bytearray()
         declared, more = int(headers.get("content-length", 0)), True
         while more and max(declared, len(body)) <= most:
             if (message := await receive())["type"] == "http.disconnect":

@@ -8,10 +8,10 @@ from collections.abc import Callable
 
 import uvicorn
 
+from forerun.dialects.service import Service
 from forerun.errors import InputError
 from forerun.server.app import create_app
-from forerun.server.service import Service
-from forerun.server.settings import Settings
+from forerun.server.config import ServerConfig
 
 log = logging.getLogger(__name__)
 
@@ -30,12 +30,12 @@ def listen(host: str, port: int) -> socket.socket:
 
 class Server:
     def __init__(
-        self, listener: socket.socket, settings: Settings, load: Callable[[], Service], grace: int = 30
+        self, listener: socket.socket, config: ServerConfig, load: Callable[[], Service], grace: int = 30
     ) -> None:
         self._listener, self._load = listener, load
-        self.app = create_app(settings)
+        self.app = create_app(config)
         # Clients keep a connection for 5 s. With as short a time here, they would now and then write to a closed one.
-        config = uvicorn.Config(
+        options = uvicorn.Config(
             self.app,
             log_config=None,
             access_log=False,
@@ -44,7 +44,7 @@ class Server:
             timeout_keep_alive=75,
             timeout_graceful_shutdown=grace,
         )
-        self._uvicorn = uvicorn.Server(config)
+        self._uvicorn = uvicorn.Server(options)
         self._failure: BaseException | None = None
 
     @property

@@ -4,7 +4,7 @@ import json
 import re
 from string import hexdigits
 
-from forerun.chat.events import Output
+from forerun.chat.fragments import Output
 from forerun.chat.reader import Reader, Reading, Sink
 
 _ATOM = re.compile(r"[-+.\w]*")

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Literal, NamedTuple
 
-from forerun.chat.events import Output, Prose
+from forerun.chat.fragments import Output, Prose
 from forerun.chat.reader import Reader, Reading
 from forerun.chat.rules import BLANKS, GAP, Rules, escaped
 from forerun.chat.schemas import Signature
@@ -89,6 +89,7 @@ class Format(ABC):
             read_marker(output, plan, reader.taken())
             sink = partial(output.prose, "reasoning" if plan.apart else "content")
             read_marker(output, plan, (yield from reader.until(sink, thinking.closer)))
+        output.muted = plan.required
         if plan.tools:
             yield from self.read_body(reader, output, plan)
         output.content(reader.taken())
@@ -98,13 +99,18 @@ class Format(ABC):
         """Reads as far as calls may come."""
         if plan.answer:  # in which the opener is ordinary text
             while (yield from reader.spaced(self.opener)):
-                yield from self.read_call(reader, output, plan.tools)
+                yield from self.read_begun_call(reader, output, plan.tools)
             return
         output.content(reader.taken())
         while (yield from reader.until(output.content, self.opener)):
             reader.keep(self.opener)
-            yield from self.read_call(reader, output, plan.tools)
+            yield from self.read_begun_call(reader, output, plan.tools)
             output.content(reader.taken())
+
+    def read_begun_call(self, reader: Reader, output: Output, tools: Tools) -> Reading[None]:
+        """After an opener. The markup of a call that the end of the reply cuts off is no content."""
+        yield from self.read_call(reader, output, tools)
+        output.muted |= reader.cut
 
 
 def read_marker(output: Output, plan: Plan, marker: str) -> None:

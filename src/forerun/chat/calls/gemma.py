@@ -6,7 +6,7 @@ import re
 from forerun.chat.calls.arguments import Notation, escaping, quoted
 from forerun.chat.calls.base import Format, Thinking, Tools, read_closer
 from forerun.chat.conversation import Json
-from forerun.chat.events import Output
+from forerun.chat.fragments import Output
 from forerun.chat.reader import Reader, Reading, Sink
 from forerun.chat.rules import Rules
 from forerun.chat.schemas import Signature

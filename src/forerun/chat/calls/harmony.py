@@ -4,7 +4,7 @@ from functools import partial
 
 from forerun.chat.calls.arguments import JSON
 from forerun.chat.calls.base import Format, Plan, Thinking, Tools, read_closer, read_marker
-from forerun.chat.events import Output, Prose
+from forerun.chat.fragments import Output, Prose
 from forerun.chat.reader import Reader, Reading
 from forerun.chat.rules import Rules
 from forerun.chat.schemas import Signature
@@ -49,6 +49,7 @@ class Harmony(Format):
             yield from self._read_prose(reader, output, plan, plan.start)
         while not reader.cut:
             if not (yield from reader.spaced(_START, _CHANNEL, "to=")):
+                output.muted = plan.required and reader.cut
                 output.content(reader.taken())
                 yield from self._read_prose(reader, output, plan, "content")
                 continue
@@ -56,10 +57,10 @@ class Harmony(Format):
             closer = yield from reader.until(pieces.append, _MESSAGE)
             header = "".join(pieces)
             if not closer:
-                output.content(header)
+                output.content("" if plan.apart or plan.required else header)  # it was cut off
             elif (name := _recipient(header)) in plan.tools:
                 reader.keep(header + closer)
-                yield from self.read_call(reader, output, {name: plan.tools[name]})
+                yield from self.read_begun_call(reader, output, {name: plan.tools[name]})
                 output.content(reader.taken())
             else:
                 read_marker(output, plan, header + closer)

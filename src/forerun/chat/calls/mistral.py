@@ -4,7 +4,7 @@ import re
 
 from forerun.chat.calls.arguments import JSON
 from forerun.chat.calls.base import Format, Tools
-from forerun.chat.events import Output
+from forerun.chat.fragments import Output
 from forerun.chat.reader import Reader, Reading
 from forerun.chat.rules import Rules
 from forerun.chat.schemas import Signature

@@ -4,7 +4,7 @@ import re
 
 from forerun.chat.calls.arguments import JSON, quoted
 from forerun.chat.calls.base import Format, Plan, Tools, read_closer, spaced_pattern
-from forerun.chat.events import Output
+from forerun.chat.fragments import Output
 from forerun.chat.reader import Reader, Reading
 from forerun.chat.rules import GAP, Rules
 from forerun.chat.schemas import Signature
@@ -111,8 +111,8 @@ class Llama(Format):
         yield from _read_object(reader, output, tools)
 
     def read_body(self, reader: Reader, output: Output, plan: Plan) -> Reading[None]:
-        yield from reader.spaced(self.opener)
-        yield from self.read_call(reader, output, plan.tools)
+        tagged = yield from reader.spaced(self.opener)
+        yield from (self.read_begun_call if tagged else self.read_call)(reader, output, plan.tools)
 
     @staticmethod
     def _head(name: str) -> str:

@@ -10,7 +10,7 @@ from contextlib import suppress
 from forerun.chat.calls.arguments import PYTHON_WORDS, close_arguments, escaping, quoted
 from forerun.chat.calls.base import Format, Tools, read_closer
 from forerun.chat.conversation import Json
-from forerun.chat.events import Output
+from forerun.chat.fragments import Output
 from forerun.chat.reader import Reader, Reading
 from forerun.chat.rules import GAP, Rules
 from forerun.chat.schemas import Signature, kind_of

@@ -1,1 +1,1 @@
-"""One file for each dialect, and one for the routes that generate nothing."""
+"""The routes that generate nothing. `forerun.dialects` has the others."""

@@ -5,16 +5,18 @@ from importlib.metadata import version
 
 from fastapi import APIRouter
 from fastapi.responses import JSONResponse, Response
-from prometheus_client import CONTENT_TYPE_LATEST
+from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from pydantic import StrictInt
 
-from forerun.errors import InputError
+from forerun.api import prompts
+from forerun.dialects.errors import ApiError
+from forerun.dialects.fields import Body, Json, LoraScale, Mixed
+from forerun.dialects.native import generation_settings
+from forerun.dialects.service import Service
+from forerun.errors import naming
 from forerun.media.attachments import MEDIA_MARKER
-from forerun.server.errors import ApiError
-from forerun.server.fields import Body, LoraScale, Mixed
-from forerun.server.routes.native import generation_settings
-from forerun.server.run import Json
-from forerun.server.service import Caller, Service
+from forerun.server.callers import Caller, Config
+from forerun.server.metrics import Metrics
 
 router = APIRouter()
 
@@ -37,23 +39,23 @@ async def health() -> Response:
 
 
 @router.get("/props")
-async def props(client: Caller) -> Response:
-    runtime, settings, tokenizer = client.runtime, client.settings, client.runtime.tokenizer
+async def props(client: Caller, config: Config) -> Response:
+    runtime, tokenizer = client.model.runtime, client.model.tokenizer
     ends = {"bos_token": tokenizer.bos, "eos_token": tokenizer.eos}
     return JSONResponse(
         {
             "default_generation_settings": {
-                "params": generation_settings(settings.sampling, settings.generation),
+                "params": generation_settings(client.service.config.defaults),
                 "n_ctx": runtime.n_ctx,
             },
-            "total_slots": settings.slots,
+            "total_slots": client.service.slots.count,
             "model_alias": client.service.name,
             "model_path": _text(str(runtime.file.path)),
             "modalities": {"vision": bool(runtime.vision), "audio": False},
             "media_marker": MEDIA_MARKER,
-            "endpoint_slots": settings.shows_slots,
-            "endpoint_metrics": settings.metrics,
-            "chat_template": _text(runtime.template.source),
+            "endpoint_slots": config.shows_slots,
+            "endpoint_metrics": config.metrics,
+            "chat_template": _text(client.model.template.source),
             **{name: "" if token is None else tokenizer.decode([token], special=True) for name, token in ends.items()},
             "build_info": f"forerun {version('forerun')}",
         }
@@ -74,13 +76,12 @@ async def model(name: str, client: Caller) -> Response:
 
 @router.post("/tokenize")
 def tokenize(body: TokenizeRequest, client: Caller) -> Response:
-    try:
-        tokens = client.service.tokenize(body.content, add_special=body.add_special, parse_special=body.parse_special)
-    except InputError as error:
-        raise ApiError(400, f"content: {error}", "content") from None
+    with naming("content"):
+        runtime = client.model.runtime
+        tokens = prompts.tokenize(runtime, body.content, add_special=body.add_special, parse_special=body.parse_special)
 
     def piece(token: int) -> str | list[int]:
-        spelled = client.runtime.tokenizer.piece(token, special=True)
+        spelled = client.model.tokenizer.piece(token, special=True)
         try:
             return spelled.decode()
         except UnicodeDecodeError:
@@ -93,16 +94,14 @@ def tokenize(body: TokenizeRequest, client: Caller) -> Response:
 
 @router.post("/detokenize")
 def detokenize(body: DetokenizeRequest, client: Caller) -> Response:
-    try:
-        pieces = [client.runtime.tokenizer.piece(token, special=True) for token in body.tokens]
-    except InputError as error:
-        raise ApiError(400, f"tokens: {error}", "tokens") from None
+    with naming("tokens"):
+        pieces = [client.model.tokenizer.piece(token, special=True) for token in body.tokens]
     return JSONResponse({"content": b"".join(pieces).decode(errors="replace")})
 
 
 @router.get("/lora-adapters")
 async def lora_adapters(client: Caller) -> Response:
-    loaded = zip(client.settings.lora, client.service.scales, strict=True)
+    loaded = zip(client.model.options["lora"], client.scales(), strict=True)
     return JSONResponse(
         [{"id": at, "path": _text(str(path)), "scale": scale} for at, ((path, _), scale) in enumerate(loaded)]
     )
@@ -110,25 +109,25 @@ async def lora_adapters(client: Caller) -> Response:
 
 @router.post("/lora-adapters")
 async def set_lora_adapters(body: list[LoraScale], client: Caller) -> Response:
-    """For later requests. Those that are running keep their scales."""
-    client.service.scales = client.service.scales_of(body)
+    """For this API key's later requests. Those that are running keep their scales."""
+    client.service.scales[client.owner] = client.scales(body)
     return JSONResponse({"success": True})
 
 
 @router.get("/metrics")
-async def metrics(client: Caller) -> Response:
-    if not client.settings.metrics:
+async def metrics(client: Caller, config: Config) -> Response:
+    if not config.metrics:
         raise ApiError(501, "this server has no metrics: start it with --metrics")
-    return Response(client.service.worker.metrics.text(), media_type=CONTENT_TYPE_LATEST)
+    return Response(generate_latest(Metrics(client.model)), media_type=CONTENT_TYPE_LATEST)
 
 
 def _model(service: Service) -> Json:
-    runtime, tensors = service.runtime, service.runtime.file.tensors.values()
+    runtime, tensors = service.model.runtime, service.model.runtime.file.tensors.values()
     meta = {
         "n_vocab": runtime.limits.vocab_size,
         "n_ctx": runtime.n_ctx,
         "n_ctx_train": runtime.trained_context,
-        "n_embd": runtime.program.output_width(hidden=True),
+        "n_embd": runtime.embedding_size,
         "n_params": sum(math.prod(tensor.shape) for tensor in tensors),
         "size": sum(tensor.data.size for tensor in tensors),
     }
