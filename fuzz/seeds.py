@@ -11,7 +11,7 @@ from gguf import GGML_QUANT_SIZES, GGMLQuantizationType
 
 from forerun._lookup import CorpusCounter
 from forerun.convert import convert, ggml
-from forerun.drafting.cache_files import Format, Vocabulary, write_cache
+from forerun.drafting.cache_files import Format, VocabularyId, write_cache
 from forerun.drafting.tiers import Tiers
 from forerun.evaluation.logits_file import saving
 from forerun.formats.gguf_header import Header, TensorEntry, read_header
@@ -102,7 +102,7 @@ def _caches(path: Path) -> Seeds:
     counter.extend(targets.TOKENS * 100)
     for table in tiers._native.dynamic, counter.table:
         for file_format in Format:
-            write_cache(path, table, Vocabulary.of(targets.VOCAB_SIZE, targets.FINGERPRINT), file_format)
+            write_cache(path, table, VocabularyId.of(targets.VOCAB_SIZE, targets.FINGERPRINT), file_format)
             yield from ((target, path.read_bytes()) for target in ("cache", "index"))
 
 

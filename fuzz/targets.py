@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 
 from forerun import LLM, ForerunError
-from forerun.convert.ggml import Unrecorded, read_ggml
+from forerun.convert.ggml import GgmlOverrides, read_ggml
 from forerun.convert.writing import write_model
 from forerun.drafting.auto import AutoDrafts
 from forerun.drafting.cache_files import merge_caches
@@ -66,7 +66,7 @@ def model(data: bytes, folder: Path) -> None:
 
 
 def ggml(data: bytes, folder: Path) -> None:
-    source = read_ggml(_written(folder, data), "old", Unrecorded())
+    source = read_ggml(_written(folder, data), "old", GgmlOverrides())
     [path] = write_model(source.writer, folder / "output", source.tensors, None, threads=1)
     Tokenizer(GGUFFile(path)).encode(TEXT)
 

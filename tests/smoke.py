@@ -25,7 +25,7 @@ DATA = [
     "_native.pyi",
     "_quantize.pyi",
     "backends/opencl/kernels/common.cl",
-    "drafting/chances.json",
+    "drafting/acceptance.json",
     "server/page/index.html",
     "server/page/vendor/marked.esm.js",
 ]

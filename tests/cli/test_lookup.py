@@ -6,7 +6,7 @@ import gguf
 import numpy as np
 import pytest
 
-from forerun.drafting.cache_files import CacheFile, Format, Vocabulary
+from forerun.drafting.cache_files import CacheFile, Format, VocabularyId
 from forerun.formats.gguf import GGUFFile
 from forerun.text import Tokenizer
 from tests.drafting import ngram_twin as twin
@@ -71,7 +71,7 @@ def lookup(forerun):
 
 
 def counts(path):
-    return twin.unpack(CacheFile(path).table(Vocabulary(), sys.maxsize).pack_llama_cpp())
+    return twin.unpack(CacheFile(path).table(VocabularyId(), sys.maxsize).pack_llama_cpp())
 
 
 def report_counts(report):

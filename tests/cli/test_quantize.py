@@ -11,7 +11,7 @@ from forerun.convert import convert, writing
 from forerun.convert.rewriting import copy_metadata, retyped
 from forerun.convert.writing import Split, write_model
 from forerun.formats.gguf import GGUFFile
-from forerun.quantize.importance import Importance, Squares
+from forerun.quantize.importance import ActivationStats, Importance
 from forerun.quantize.importance_files import write_importance
 from tests.edited_models import edited
 from tests.weight_files import weight_file
@@ -77,7 +77,7 @@ def test_a_copy_keeps_every_key_and_tensor(forerun, source):
 def test_slabs_keep_each_expert_with_its_importance(forerun, tmp_path, monkeypatch):
     source, name = weight_file(tmp_path / "in.gguf", experts=3), "blk.0.ffn_up_exps.weight"
     sums = np.random.default_rng(0).lognormal(0, 2, (3, 256))
-    write_importance(Importance(8, tensors={name: Squares(sums, np.array([1.0, 0, 2]))}), tmp_path / "imatrix")
+    write_importance(Importance(8, tensors={name: ActivationStats(sums, np.array([1.0, 0, 2]))}), tmp_path / "imatrix")
 
     def made(*options):
         forerun("quantize", *options, source, tmp_path / "out.gguf", "Q4_K_S")

@@ -6,7 +6,7 @@ import pytest
 
 from forerun.formats.gguf import GGUFFile
 from forerun.text import Tokenizer
-from forerun.text.splitting import RULES
+from forerun.text.pretokenizer import RULES
 from tests.text.vocabularies import LETTERS, reference_encoder
 
 CONFIG = {"architectures": ["LlamaForCausalLM"], "vocab_size": 300, "hidden_size": 64}

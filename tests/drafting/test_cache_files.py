@@ -8,12 +8,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from forerun._lookup import FileError, Table
-from forerun.drafting.cache_files import CacheFile, Format, Vocabulary, merge_caches, write_cache
+from forerun.drafting.cache_files import CacheFile, Format, VocabularyId, merge_caches, write_cache
 from forerun.drafting.tiers import Tiers
 from forerun.errors import ModelError
 from tests.drafting import ngram_twin as twin
 
-VOCABULARY = Vocabulary.of(1000, b"test")
+VOCABULARY = VocabularyId.of(1000, b"test")
 
 # Files in this format exist on users' disks. These bytes may never change; a new layout gets a new version.
 COUNTS = {(1, 2): {5: 1, 999: 300, 3: 2}, (7,): {8: 1}, (1, 2, 3, 4): {6: 70000}, (300, 2, 1): {4: 2, 9: 2}}
@@ -31,7 +31,7 @@ VERSION_1 = bytes.fromhex(
 
 
 def table_of(cache):
-    return Table.unpack_llama_cpp(memoryview(twin.pack(cache)), Vocabulary().size, sys.maxsize)
+    return Table.unpack_llama_cpp(memoryview(twin.pack(cache)), VocabularyId().size, sys.maxsize)
 
 
 def read(path, vocabulary=VOCABULARY):
@@ -63,8 +63,8 @@ def caches(draw):
 @given(cache=caches())
 def test_counts_and_leaders_come_back(tmp_path_factory, file_format, cache):
     path = tmp_path_factory.mktemp("round-trip") / "cache"
-    write_cache(path, table_of(cache), Vocabulary(), file_format)
-    loaded = read(path, Vocabulary())
+    write_cache(path, table_of(cache), VocabularyId(), file_format)
+    loaded = read(path, VocabularyId())
     assert loaded == cache
     assert all(twin.leader(loaded[key]) == twin.leader(cache[key]) for key in cache)
 
@@ -120,7 +120,7 @@ def test_a_file_for_another_vocabulary_is_refused(tier, path):
     path.write_bytes(VERSION_1)
     with pytest.raises(ModelError, match="was made for another vocabulary"):
         Tiers(1000, b"other", **{tier: path})
-    write_cache(path, table_of(COUNTS), Vocabulary(), Format.FORERUN)
+    write_cache(path, table_of(COUNTS), VocabularyId(), Format.FORERUN)
     with pytest.raises(ModelError, match="token id 999, which is outside the vocabulary of 999"):
         Tiers(999, b"other", **{tier: path})
 
@@ -135,7 +135,7 @@ def test_reading_a_whole_file_notices_any_changed_byte(path):
 def test_damage_in_a_mapped_index_yields_only_valid_tokens(path):
     rng = random.Random(0)
     text = rng.choices(range(12), k=400)
-    write_cache(path, table_of(twin.count(text)), Vocabulary.of(12, b"test"), Format.FORERUN)
+    write_cache(path, table_of(twin.count(text)), VocabularyId.of(12, b"test"), Format.FORERUN)
     whole = path.read_bytes()
     for _ in range(150):
         data = bytearray(whole)
@@ -164,6 +164,6 @@ def test_merging_adds_counts_across_formats_and_keeps_the_vocabulary(path, tmp_p
 
 def test_merging_refuses_different_vocabularies(path, tmp_path):
     path.write_bytes(VERSION_1)
-    write_cache(tmp_path / "other", table_of(COUNTS), Vocabulary.of(1000, b"other"), Format.FORERUN)
+    write_cache(tmp_path / "other", table_of(COUNTS), VocabularyId.of(1000, b"other"), Format.FORERUN)
     with pytest.raises(ModelError, match=r"cache and .*other were made for different vocabularies"):
         merge_caches([path, tmp_path / "other"], sys.maxsize)

@@ -10,7 +10,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from forerun.drafting.cache_files import CacheFile, Format, Vocabulary, write_cache
+from forerun.drafting.cache_files import CacheFile, Format, VocabularyId, write_cache
 from forerun.drafting.tiers import Tiers
 from forerun.errors import InputError, ModelError
 from tests.drafting import ngram_twin as twin
@@ -20,7 +20,7 @@ MAX_COUNT = 2**31 - 1
 
 
 def saved_counts(path):
-    return twin.unpack(CacheFile(path).table(Vocabulary(), sys.maxsize).pack_llama_cpp())
+    return twin.unpack(CacheFile(path).table(VocabularyId(), sys.maxsize).pack_llama_cpp())
 
 
 def evidence(followers):
@@ -105,8 +105,8 @@ def test_an_id_outside_the_vocabulary_is_refused_and_changes_nothing(token):
 
 def test_a_history_outlives_its_tiers_and_their_file(tmp_path):
     path = tmp_path / "static"
-    table = CacheFile(twin.write(path, {(1, 2): {3: 5}})).table(Vocabulary(), sys.maxsize)
-    write_cache(path, table, Vocabulary(), Format.FORERUN)
+    table = CacheFile(twin.write(path, {(1, 2): {3: 5}})).table(VocabularyId(), sys.maxsize)
+    write_cache(path, table, VocabularyId(), Format.FORERUN)
     history = Tiers(*VOCABULARY, static=path).begin([1, 2])
     path.unlink()
     gc.collect()
@@ -131,7 +131,7 @@ def test_at_its_cap_the_dynamic_tier_keeps_common_keys_and_goes_on_learning(tmp_
     for _ in range(200):
         tiers.begin(rng.choices(range(10, 1000), k=50)).finish()
         tiers.save()
-        assert CacheFile(path).table(Vocabulary(), sys.maxsize).memory <= cap
+        assert CacheFile(path).table(VocabularyId(), sys.maxsize).memory <= cap
     for _ in range(3):
         tiers.begin([5, 6, 7, 8]).finish()
     assert tiers.begin([1, 2]).draft(2) == [3, 4]
@@ -158,8 +158,8 @@ def test_counts_survive_from_run_to_run_in_the_format_they_were_found_in(found_i
     path, expected = tmp_path / "dynamic", {}
     if found_in:
         expected = twin.count([7, 8, 9])
-        table = CacheFile(twin.write(path, expected)).table(Vocabulary(), sys.maxsize)
-        write_cache(path, table, Vocabulary.of(*VOCABULARY), found_in)
+        table = CacheFile(twin.write(path, expected)).table(VocabularyId(), sys.maxsize)
+        write_cache(path, table, VocabularyId.of(*VOCABULARY), found_in)
     for tokens in [1, 2, 3, 1, 2, 4], [1, 2, 3, 999]:
         tiers = Tiers(*VOCABULARY, dynamic=path)
         tiers.begin(tokens).finish()

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from forerun.formats.gguf import GGUFFile
-from forerun.quantize.importance import Importance, Squares
+from forerun.quantize.importance import ActivationStats, Importance
 from forerun.quantize.importance_files import write_importance
 from forerun.quantize.recipes import RECIPES
 from tests.weight_files import weight_file
@@ -40,7 +40,7 @@ def random_importance(source, *, dat=False):
     tensors = {name: t for name, t in GGUFFile(source).tensors.items() if len(t.shape) > 1 and "blk" in name}
     for name, tensor in tensors.items():
         counts = 1.0 + np.arange(np.prod(tensor.shape[:-2], dtype=int))
-        importance.tensors[name] = Squares(random.lognormal(0, 1.5, (len(counts), tensor.shape[-1])), counts)
+        importance.tensors[name] = ActivationStats(random.lognormal(0, 1.5, (len(counts), tensor.shape[-1])), counts)
     write_importance(importance, source.with_name("imatrix"), dat=dat)
     return source.with_name("imatrix"), importance.for_model({name: t.shape for name, t in tensors.items()})
 

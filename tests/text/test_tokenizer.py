@@ -13,7 +13,7 @@ from forerun.errors import InputError, ModelError
 from forerun.text import TextStream
 from forerun.text import tokenizer as tokenizer_module
 from forerun.text.normalization import nfc
-from forerun.text.splitting import RULES, WordSplitter
+from forerun.text.pretokenizer import RULES, PreTokenizer
 from tests.text.vocabularies import all_pairs, bpe, spm
 
 REAL = ["bert-bge", "deepseek-coder", "falcon", "gpt-2", "llama-spm", "starcoder"]
@@ -64,7 +64,7 @@ def test_each_rule_cuts_where_llama_cpp_does(build, llama_cpp, tmp_path, name):
 def test_each_rule_cuts_where_the_tokenizers_library_does(name):
     text = jumble(COMMON + RARE)
     steps = Sequence([Split(Regex(pattern), "isolated") for pattern in RULES[name].patterns])
-    assert WordSplitter(RULES[name])(text) == [word for word, _ in steps.pre_tokenize_str(text)]
+    assert PreTokenizer(RULES[name])(text) == [word for word, _ in steps.pre_tokenize_str(text)]
 
 
 @pytest.mark.parametrize("name", [*DISTINCT_RULES, "spm"])

@@ -15,9 +15,9 @@ from forerun.convert import read_checkpoint
 from forerun.convert.adapter import read_adapter
 from forerun.convert.adapter_settings import named_base
 from forerun.convert.folder import ADAPTER_CONFIG, holds_only_adapter, read_json
-from forerun.convert.ggml import Unrecorded, read_ggml
+from forerun.convert.ggml import GgmlOverrides, read_ggml
 from forerun.convert.projector import read_projector, tower_of
-from forerun.convert.source import Source, files_in
+from forerun.convert.source import ModelPlan, files_in
 from forerun.convert.writing import Recipe, Split, parse_outtype, with_types, write_model
 from forerun.errors import ForerunError, InputError, ModelError
 from forerun.hub.names import parse_name
@@ -111,15 +111,15 @@ def _local(name: str, downloads: ExitStack, *, weights: bool) -> Path:
     return source
 
 
-def _read(path: Path, name: str, args: argparse.Namespace, downloads: ExitStack) -> Source:
-    unrecorded = {field.name: getattr(args, field.name) for field in fields(Unrecorded)}
+def _read(path: Path, name: str, args: argparse.Namespace, downloads: ExitStack) -> ModelPlan:
+    overrides = {field.name: getattr(args, field.name) for field in fields(GgmlOverrides)}
     if args.base and not (path / ADAPTER_CONFIG).exists():
         raise InputError(f"--base is only for adapters, and {args.source} has no {ADAPTER_CONFIG}")
     if args.mmproj and (args.vocab_only or args.base or not path.is_dir()):
         raise InputError("--mmproj needs a checkpoint's folder, and neither --vocab-only nor --base")
     if not path.is_dir():
-        return read_ggml(path, name, Unrecorded(**unrecorded))
-    if given := [key for key, value in unrecorded.items() if value is not None]:
+        return read_ggml(path, name, GgmlOverrides(**overrides))
+    if given := [key for key, value in overrides.items() if value is not None]:
         raise InputError(f"--{given[0].replace('_', '-')} is only for GGML, GGMF and GGJT files")
     if args.mmproj:
         return read_projector(path, name)
@@ -145,7 +145,7 @@ def _outfile(given: Path, name: str, outtype: str) -> Path:
     return given.with_name(given.name.replace("{ftype}", outtype.lower()).replace("{FTYPE}", outtype.upper()))
 
 
-def _describe(source: Source, recipe: Recipe | None, split: Split, outfile: Path) -> None:
+def _describe(source: ModelPlan, recipe: Recipe | None, split: Split, outfile: Path) -> None:
     shards = split.divide(with_types(source.writer, source.tensors, recipe))
     for number, shard in enumerate(shards, 1):
         part = f", shard {number} of {len(shards)}" if len(shards) > 1 else ""

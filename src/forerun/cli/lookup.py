@@ -19,7 +19,7 @@ from forerun.cli.options import add_model_option, at_least, rounded_context
 from forerun.cli.prompts import add_prompt_options, expand_escapes, read_prompt
 from forerun.drafting.cache_files import (
     Format,
-    Vocabulary,
+    VocabularyId,
     check_replaceable,
     destination,
     locked,
@@ -105,7 +105,7 @@ def _create(args: argparse.Namespace) -> None:
     tokenizer = Tokenizer(GGUFFile(hub.resolve(args.model)))
     text = _stream_file(args.file, args.escape) if args.file else [_whole_text(args)]
     table = count_corpus(text, tokenizer, _max_bytes(args))
-    _write(output, table, Vocabulary.of(len(tokenizer), tokenizer.fingerprint), args)
+    _write(output, table, VocabularyId.of(len(tokenizer), tokenizer.fingerprint), args)
 
 
 def _merge(args: argparse.Namespace) -> None:
@@ -181,7 +181,7 @@ def _stream_file(path: Path, escape: bool) -> Iterator[str]:
                 yield expand_escapes(piece) if escape else piece
 
 
-def _write(output: Path, table: Table, vocabulary: Vocabulary, args: argparse.Namespace) -> None:
+def _write(output: Path, table: Table, vocabulary: VocabularyId, args: argparse.Namespace) -> None:
     write_cache(output, table, vocabulary, Format(args.format))
     if table.forgotten_keys:
         log.warning("dropped %d rare keys to stay within --max-memory %d", table.forgotten_keys, args.max_memory)

@@ -102,7 +102,7 @@ def _divergence(args: argparse.Namespace) -> Figures:
     if base.vocab_size != (size := len(runtime.tokenizer)):
         raise InputError(f"{path} is for a vocabulary of {base.vocab_size} tokens, but the model has {size}")
 
-    chunks, comparison = _limited(base.chunks, args), divergence.Comparison()
+    chunks, comparison = _limited(base.chunks, args), divergence.KLDivergenceStats()
     print(divergence.HEADING)
     with runtime.context() as context:
         for index, chunk in enumerate(chunks):

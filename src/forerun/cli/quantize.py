@@ -16,7 +16,7 @@ from forerun.api.load_options import parse_metadata_entry
 from forerun.cli.flags import argument_type
 from forerun.cli.foreign import add_idle_options
 from forerun.cli.prompts import read_text
-from forerun.convert.rewriting import copy_metadata, is_quantized, retyped, same_shards
+from forerun.convert.rewriting import copy_metadata, is_quantized, same_shards, with_new_types
 from forerun.convert.writing import PlannedTensor, write_model
 from forerun.errors import InputError, ModelError
 from forerun.formats.gguf import GGUFFile
@@ -88,7 +88,7 @@ def run(args: argparse.Namespace) -> None:
     writer = copy_metadata(file, notes | dict(args.override_kv))
     metadata = {key: field.value for key, field in writer.kv_data[0].items()}
     types = choose_types(recipe, shapes, metadata, guided=bool(importance)) if recipe else {}
-    tensors = retyped(file, types)
+    tensors = with_new_types(file, types)
     if recipe:
         _warn(recipe, types, file, guided=bool(importance))
     if args.dry_run:

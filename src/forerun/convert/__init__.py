@@ -7,7 +7,7 @@ from typing import Any
 from forerun.convert.folder import Weights, read_json
 from forerun.convert.plan import plan_tensors
 from forerun.convert.pooling import read_pooling
-from forerun.convert.source import Source, add_metadata, check_sizes, files_in, new_writer, own_type
+from forerun.convert.source import ModelPlan, add_metadata, check_sizes, files_in, native_outtype, new_writer
 from forerun.convert.vocabulary import add_vocabulary
 from forerun.convert.writing import parse_outtype, write_model
 from forerun.errors import ModelError
@@ -27,7 +27,7 @@ def convert(source: Path, outfile: Path, outtype: str = "Q8_0") -> None:
     write_model(found.writer, outfile, found.tensors, recipe, inputs=found.files)
 
 
-def read_checkpoint(folder: Path, name: str, *, vocab_only: bool = False) -> Source:
+def read_checkpoint(folder: Path, name: str, *, vocab_only: bool = False) -> ModelPlan:
     """With `vocab_only`, the folder need not hold any weights."""
     config = read_json(folder / "config.json")
     if not vocab_only and (pooling := read_pooling(folder)):
@@ -40,7 +40,7 @@ def read_checkpoint(folder: Path, name: str, *, vocab_only: bool = False) -> Sou
     writer = new_writer(architecture, "model", name)
     add_metadata(writer, metadata)
     add_vocabulary(writer, folder, config, checkpoint)
-    return Source(writer, tensors, files_in(folder), own_type(weights))
+    return ModelPlan(writer, tensors, files_in(folder), native_outtype(weights))
 
 
 def check_config(source: Path) -> None:

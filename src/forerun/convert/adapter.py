@@ -12,12 +12,12 @@ from numpy.typing import NDArray
 from forerun.convert import find_architecture
 from forerun.convert.adapter_settings import read_settings
 from forerun.convert.folder import ADAPTER_FILES, Weights
-from forerun.convert.source import Source, files_in, new_writer
+from forerun.convert.source import ModelPlan, files_in, new_writer
 from forerun.convert.writing import SLAB_VALUES, PlannedTensor
 from forerun.errors import ModelError
 from forerun.graph.ops import Floats
 from forerun.models.checkpoint import SOURCE_NAME, Checkpoint
-from forerun.models.lazy import Lazy
+from forerun.models.lazy import LazyTensor
 from forerun.models.settings import Config
 
 log = logging.getLogger(__name__)
@@ -33,7 +33,7 @@ class _Layout(NamedTuple):
     inputs: NDArray[np.intp]
 
 
-def read_adapter(folder: Path, name: str, base_config: Config) -> Source:
+def read_adapter(folder: Path, name: str, base_config: Config) -> ModelPlan:
     settings = read_settings(folder)
     architecture, checkpoint = find_architecture(base_config)
     weights, tensors = Weights(folder, ADAPTER_FILES), list[PlannedTensor]()
@@ -53,12 +53,12 @@ def read_adapter(folder: Path, name: str, base_config: Config) -> Source:
     writer = new_writer(architecture, "adapter", name)
     writer.add_string("adapter.type", "lora")
     writer.add_float32("adapter.lora.alpha", settings.alpha)
-    return Source(writer, tensors, files_in(folder), "F32")
+    return ModelPlan(writer, tensors, files_in(folder), "F32")
 
 
-def _pairs(weights: Weights) -> Iterator[tuple[str, Lazy, Lazy]]:
+def _pairs(weights: Weights) -> Iterator[tuple[str, LazyTensor, LazyTensor]]:
     """Each adapted module, with its A of (rank, inputs) and its B of (outputs, rank)."""
-    sides: dict[str, dict[str, Lazy]] = {}
+    sides: dict[str, dict[str, LazyTensor]] = {}
     for name, shape in weights.shapes.items():
         if factor := _FACTOR.fullmatch(name) or _MLX_FACTOR.fullmatch(name):
             weights.check(name)
@@ -92,7 +92,9 @@ def _targets(checkpoint: Checkpoint, module: str, outputs: int, inputs: int) -> 
 
 def _find_layouts(checkpoint: Checkpoint, module: str, outputs: int, inputs: int) -> list[_Layout]:
     """Converts a stand-in for the weight whose values number its places, and sees where they end up."""
-    places: Any = Lazy((outputs, inputs), lambda rows: _places(np.arange(outputs)[rows], np.arange(inputs), inputs))
+    places: Any = LazyTensor(
+        (outputs, inputs), lambda rows: _places(np.arange(outputs)[rows], np.arange(inputs), inputs)
+    )
     for stand_in in places, places.transposed():  # GPT-2 keeps its weights with the outputs last
         try:
             return [_layout(part, inputs) for part in checkpoint.convert(f"{module}.weight", stand_in).values()]
@@ -105,7 +107,7 @@ def _places(outputs: NDArray[np.intp], inputs: NDArray[np.intp], width: int) -> 
     return outputs[:, None] * float(width) + inputs  # float64, which holds them exactly
 
 
-def _layout(converted: Lazy, width: int) -> _Layout:
+def _layout(converted: LazyTensor, width: int) -> _Layout:
     if converted.shape == (width,):  # GGUF keeps a product with one output as a vector
         return _Layout(np.zeros(1, np.intp), converted.read(slice(0, width)).astype(np.intp))
     rows, step = converted.shape[0], max(1, SLAB_VALUES // width)
@@ -118,11 +120,11 @@ def _layout(converted: Lazy, width: int) -> _Layout:
     return _Layout(np.concatenate(outputs), inputs)
 
 
-def _stored(weights: Weights, name: str) -> Lazy:
-    return Lazy(weights.shapes[name], lambda rows: weights.read(name, rows.start, rows.stop))
+def _stored(weights: Weights, name: str) -> LazyTensor:
+    return LazyTensor(weights.shapes[name], lambda rows: weights.read(name, rows.start, rows.stop))
 
 
-def _factors(target: str, down: Lazy, up: Lazy, layout: _Layout, scale: float) -> Iterator[PlannedTensor]:
+def _factors(target: str, down: LazyTensor, up: LazyTensor, layout: _Layout, scale: float) -> Iterator[PlannedTensor]:
     def scaled(rows: Floats) -> Floats:
         return rows * np.float32(scale)
 

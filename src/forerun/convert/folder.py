@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 from safetensors import SafetensorError, safe_open
 
-from forerun.convert.pickles import Pickles
+from forerun.convert.pytorch_files import PyTorchFiles
 from forerun.errors import InputError, ModelError
 from forerun.formats import text
 
@@ -103,7 +103,7 @@ class Weights:
         self.shapes: dict[str, tuple[int, ...]] = {}
         self.types: dict[str, str] = {}  # as safetensors names them
         self._homes: dict[str, Path] = {}
-        self._format = Pickles() if self.files[0].suffix == ".bin" else _Safetensors()
+        self._format = PyTorchFiles() if self.files[0].suffix == ".bin" else _Safetensors()
         for path in self.files:
             require(path)
             for name, (kind, shape) in self._format.contents(path).items():

@@ -17,7 +17,7 @@ from gguf import TokenType
 from numpy.typing import NDArray
 
 from forerun.convert.folder import require
-from forerun.convert.source import Source, new_writer
+from forerun.convert.source import ModelPlan, new_writer
 from forerun.convert.writing import PlannedTensor
 from forerun.errors import InputError, ModelError
 
@@ -54,7 +54,7 @@ _LAYER_MODULES = {
 
 
 @dataclass(frozen=True)
-class Unrecorded:
+class GgmlOverrides:
     """What these formats leave out."""
 
     gqa: int | None = None  # query heads for each key head; None takes it from the shapes
@@ -62,7 +62,7 @@ class Unrecorded:
     context_length: int | None = None
 
 
-def read_ggml(path: Path, name: str, given: Unrecorded) -> Source:
+def read_ggml(path: Path, name: str, given: GgmlOverrides) -> ModelPlan:
     require(path)
     with path.open("rb") as file:
         reader = _Reader(file, path)
@@ -98,7 +98,7 @@ def read_ggml(path: Path, name: str, given: Unrecorded) -> Source:
     writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
     _add_vocabulary(writer, tokens)
     labels = {kind.value: re.sub("^(ALL|MOSTLY)_", "", kind.name) for kind in gguf.LlamaFileType}
-    return Source(writer, tensors, [path], labels.get(file_type, "mixed"))
+    return ModelPlan(writer, tensors, [path], labels.get(file_type, "mixed"))
 
 
 def _rows(found: dict[str, PlannedTensor], name: str) -> int:

@@ -10,15 +10,15 @@ from pathlib import Path
 import numpy as np
 
 from forerun.convert.folder import Weights
-from forerun.convert.gathering import Gathered, gather
 from forerun.convert.source import full_keys
+from forerun.convert.source_tensors import SourceTensor, source_tensors
 from forerun.convert.writing import PlannedTensor
 from forerun.errors import ModelError
 from forerun.formats.gguf import GGUFFile, Tensor
 from forerun.graph.ops import Floats
 from forerun.models import architectures
 from forerun.models.checkpoint import SOURCE_NAME, Checkpoint
-from forerun.models.lazy import Lazy
+from forerun.models.lazy import LazyTensor
 from forerun.models.parameters import TensorError
 from forerun.models.settings import Metadata
 
@@ -27,8 +27,8 @@ _EMBEDDING, _OUTPUT = "token_embd.weight", "output.weight"
 
 def plan_tensors(weights: Weights, architecture: str, checkpoint: Checkpoint) -> list[PlannedTensor]:
     """The tensors, layer by layer. Names one that is missing, misshapen or unknown."""
-    tensors, sources = checkpoint.derived_tensors(), dict[str, Gathered]()
-    for source in gather(weights, checkpoint):
+    tensors, sources = checkpoint.derived_tensors(), dict[str, SourceTensor]()
+    for source in source_tensors(weights, checkpoint):
         try:
             converted = checkpoint.convert(source.name, source.tensor)
         except (ValueError, IndexError):
@@ -60,7 +60,7 @@ def plan_tensors(weights: Weights, architecture: str, checkpoint: Checkpoint) ->
 
 
 class _PlannedTensor(Tensor):
-    def __init__(self, name: str, tensor: Lazy) -> None:
+    def __init__(self, name: str, tensor: LazyTensor) -> None:
         self.name, self.shape, self._read = name, tensor.shape, tensor.read
 
     def to_float(self, rows: slice = slice(None)) -> Floats:
@@ -70,14 +70,14 @@ class _PlannedTensor(Tensor):
 class PlannedFile(GGUFFile):
     """A file as it will be, for a model to be traced over."""
 
-    def __init__(self, architecture: str, metadata: Metadata, tensors: Mapping[str, Lazy]) -> None:
+    def __init__(self, architecture: str, metadata: Metadata, tensors: Mapping[str, LazyTensor]) -> None:
         keys = full_keys(architecture, metadata)
         arrays = {key: np.array(value) for key, value in keys.items() if isinstance(value, list)}
         self.path, self.metadata = Path("config.json"), {"general.architecture": architecture, **keys, **arrays}
         self.tensors = {name: _PlannedTensor(name, tensor) for name, tensor in tensors.items()}
 
 
-def _trace(architecture: str, checkpoint: Checkpoint, tensors: Mapping[str, Lazy]) -> list[str]:
+def _trace(architecture: str, checkpoint: Checkpoint, tensors: Mapping[str, LazyTensor]) -> list[str]:
     """Returns the tensors that the model does not use."""
     if _EMBEDDING not in tensors:
         raise TensorError("", _EMBEDDING, ())
@@ -98,7 +98,7 @@ def _trace(architecture: str, checkpoint: Checkpoint, tensors: Mapping[str, Lazy
     return parameters.unused
 
 
-def _alike(first: Lazy, second: Lazy) -> bool:
+def _alike(first: LazyTensor, second: LazyTensor) -> bool:
     """Tells a tied head that was saved all the same from one that was trained apart."""
     if first.shape != second.shape or not first.shape:
         return False
@@ -107,11 +107,11 @@ def _alike(first: Lazy, second: Lazy) -> bool:
     return all(np.array_equal(first.read(rows), second.read(rows)) for rows in ends)
 
 
-def _describe(source: Gathered) -> str:
+def _describe(source: SourceTensor) -> str:
     return f"tensor {source.name} has shape {list(source.tensor.shape)}"
 
 
-def _source_name(name: str, checkpoint: Checkpoint, sources: Mapping[str, Gathered]) -> str:
+def _source_name(name: str, checkpoint: Checkpoint, sources: Mapping[str, SourceTensor]) -> str:
     """What the checkpoint would call a tensor that it lacks, going by its other tensors."""
     layer, rest = name.split(".", 2)[1:] if name.startswith("blk.") else (None, name)
     others = [parts for source in sources.values() if (parts := SOURCE_NAME.fullmatch(source.name))]

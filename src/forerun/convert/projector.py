@@ -3,12 +3,12 @@
 from pathlib import Path
 
 from forerun.convert.folder import PROCESSOR_FILES, Weights, read_json
-from forerun.convert.gathering import stored
 from forerun.convert.plan import PlannedFile
-from forerun.convert.source import Source, add_metadata, check_sizes, files_in, new_writer, own_type
+from forerun.convert.source import ModelPlan, add_metadata, check_sizes, files_in, native_outtype, new_writer
+from forerun.convert.source_tensors import stored
 from forerun.convert.writing import PlannedTensor
 from forerun.errors import ModelError
-from forerun.models.lazy import Lazy
+from forerun.models.lazy import LazyTensor
 from forerun.models.parameters import TensorError
 from forerun.models.settings import Config
 from forerun.models.vision import TOWERS
@@ -22,7 +22,7 @@ def tower_of(config: Config) -> type[Tower] | None:
     return _CLASSES.get(str(listed[0])) if isinstance(listed, list) and listed else None
 
 
-def read_projector(folder: Path, name: str) -> Source:
+def read_projector(folder: Path, name: str) -> ModelPlan:
     """Like a model, it is checked by tracing it before a byte is written."""
     config = read_json(folder / "config.json")
     if not (family := tower_of(config)):
@@ -32,7 +32,7 @@ def read_projector(folder: Path, name: str) -> Source:
     checkpoint = family.checkpoint(config, nested if isinstance(nested, dict) else apart)
     metadata, weights = check_sizes(checkpoint.metadata()), Weights(folder)
 
-    tensors, origins = dict[str, Lazy](), dict[str, str]()
+    tensors, origins = dict[str, LazyTensor](), dict[str, str]()
     for origin, shape in weights.shapes.items():
         if target := checkpoint.rename(origin):
             weights.check(origin)
@@ -56,4 +56,4 @@ def read_projector(folder: Path, name: str) -> Source:
     writer = new_writer("clip", "mmproj", name)
     add_metadata(writer, metadata)
     planned = [PlannedTensor(name, tensor.shape, tensor.read) for name, tensor in sorted(tensors.items())]
-    return Source(writer, planned, files_in(folder), own_type(weights))
+    return ModelPlan(writer, planned, files_in(folder), native_outtype(weights))

@@ -73,7 +73,7 @@ def _value_type(key: str, value: object, preferred: list[ValueType]) -> ValueTyp
     raise InputError(f"the value {value} for {key} is out of range")
 
 
-def retyped(file: GGUFFile, types: Mapping[str, WeightType]) -> list[PlannedTensor]:
+def with_new_types(file: GGUFFile, types: Mapping[str, WeightType]) -> list[PlannedTensor]:
     """The file's tensors in their order. Those that `types` does not change are copied."""
     tensors = []
     for name, tensor in file.tensors.items():

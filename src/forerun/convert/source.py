@@ -22,7 +22,7 @@ _VALUE_TYPES = {
 
 
 @dataclass(frozen=True)
-class Source:
+class ModelPlan:
     """An input that has been checked whole. No weight is read until it is written."""
 
     writer: gguf.GGUFWriter  # holds the metadata
@@ -56,7 +56,7 @@ def check_sizes(metadata: Metadata) -> Metadata:
     return metadata
 
 
-def own_type(weights: Weights | None) -> str:
+def native_outtype(weights: Weights | None) -> str:
     """Of the 16-bit types, BF16 loses nothing of its own weights, and F16 least of the others."""
     return "BF16" if weights and "BF16" in weights.types.values() else "F16"
 

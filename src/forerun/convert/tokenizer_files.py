@@ -10,10 +10,10 @@ from sentencepiece.sentencepiece_model_pb2 import ModelProto  # type: ignore[att
 
 from forerun.convert import encoder_files
 from forerun.convert.folder import read_json, read_text, require
-from forerun.convert.tokenizer_json import TokenizerSpec, first_fault, read_tokenizer_json
+from forerun.convert.tokenizer_json import TokenizerSpec, first_error, read_tokenizer_json
 from forerun.errors import ModelError
-from forerun.text.charsmap import is_sound
-from forerun.text.splitting import RULES
+from forerun.text.charsmap import is_valid_charsmap
+from forerun.text.pretokenizer import RULES
 
 # vocab.json does not say how words are split, so the name of the tokenizer's class has to.
 _RULE_OF_CLASS = {
@@ -79,7 +79,7 @@ def read_sentencepiece(path: Path) -> Any:
         model.Clear()
     if not model.HasField("normalizer_spec") or not all(isinstance(piece.piece, str) for piece in model.pieces):
         raise ModelError(f"{path.name} is damaged, or is not a SentencePiece model")
-    if (charsmap := model.normalizer_spec.precompiled_charsmap) and not is_sound(charsmap):
+    if (charsmap := model.normalizer_spec.precompiled_charsmap) and not is_valid_charsmap(charsmap):
         raise ModelError(f"{path.name} has a damaged precompiled_charsmap")
     return model
 
@@ -95,7 +95,7 @@ def _from_merges(folder: Path, settings: dict[str, Any], usual_class: str) -> To
         spec.merges = list(_merges(folder / "merges.txt"))
         spec.check_merges()
     except ValueError as error:
-        cause = first_fault(error) if isinstance(error, ValidationError) else error
+        cause = first_error(error) if isinstance(error, ValidationError) else error
         raise ModelError(f"vocab.json and merges.txt are not a valid tokenizer: {cause}") from None
 
     kind = settings.get("tokenizer_class") or usual_class

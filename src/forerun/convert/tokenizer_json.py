@@ -15,8 +15,8 @@ from pydantic import BaseModel, NonNegativeInt, ValidationError
 
 from forerun.convert.folder import read_text
 from forerun.errors import ModelError
-from forerun.text.charsmap import is_sound
-from forerun.text.splitting import Step
+from forerun.text.charsmap import is_valid_charsmap
+from forerun.text.pretokenizer import Step
 
 Template = list[int | None]  # the ids that the post-processor adds, and None where a text goes
 
@@ -93,7 +93,7 @@ def read_tokenizer_json(path: Path) -> TokenizerSpec:
         for step in _flattened(file.post_processor, "processors"):
             _read_post_processor(step, spec)
     except ValidationError as error:
-        raise ModelError(f"{path.name} is not a valid tokenizer: {first_fault(error)}") from None
+        raise ModelError(f"{path.name} is not a valid tokenizer: {first_error(error)}") from None
     except (LookupError, OverflowError, TypeError, ValueError) as error:
         raise ModelError(f"{path.name} is not a valid tokenizer: {error!r:.200}") from None
     free_ids = count(len(spec.vocab))  # the library numbers new tokens itself, whatever ids the file states
@@ -105,7 +105,7 @@ def read_tokenizer_json(path: Path) -> TokenizerSpec:
     return spec
 
 
-def first_fault(error: ValidationError) -> str:
+def first_error(error: ValidationError) -> str:
     fault = error.errors(include_input=False)[0]
     return f"{'.'.join(map(str, fault['loc']))!r:.100}: {fault['msg']}" if fault["loc"] else fault["msg"]
 
@@ -169,7 +169,7 @@ def _in_version_1(step: Step) -> Step:
 
 def _holds_charsmap(encoded: Any) -> bool:
     try:
-        return is_sound(base64.b64decode(encoded, validate=True))
+        return is_valid_charsmap(base64.b64decode(encoded, validate=True))
     except (TypeError, ValueError):
         return False
 

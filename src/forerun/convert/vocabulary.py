@@ -16,7 +16,7 @@ from forerun.convert.tokenizer_json import TokenizerSpec
 from forerun.errors import ModelError
 from forerun.models.checkpoint import Checkpoint
 from forerun.models.settings import Config
-from forerun.text.splitting import identify
+from forerun.text.pretokenizer import identify_rule
 
 log = logging.getLogger(__name__)
 
@@ -106,7 +106,7 @@ def _is_byte_level(spec: TokenizerSpec) -> bool:
 
 def _add_byte_level(writer: GGUFWriter, spec: TokenizerSpec) -> dict[int, _Token]:
     writer.add_tokenizer_model("gpt2")
-    writer.add_tokenizer_pre(identify(spec.normalizers, spec.pre_tokenizers, whole_words=spec.ignore_merges))
+    writer.add_tokenizer_pre(identify_rule(spec.normalizers, spec.pre_tokenizers, whole_words=spec.ignore_merges))
     _add_merges(writer, spec)
     return {index: _Token(text, TokenType.NORMAL) for index, text in spec.vocab.items()}
 

@@ -30,7 +30,7 @@ class Format(StrEnum):
 
 
 @dataclass(frozen=True)
-class Vocabulary:
+class VocabularyId:
     """What a cache's ids mean. By default that is unknown, as it is for llama.cpp's files, and any id is allowed."""
 
     size: int = MAX_VOCABULARY
@@ -56,12 +56,12 @@ class CacheFile:
         self.format = Format.FORERUN if data[: len(_MAGIC)] == _MAGIC else Format.LLAMA_CPP
         self.identity, self._id_limit, self._checksum, self._body = _UNKNOWN, 0, 0, data
         if self.format is Format.FORERUN:
-            with naming(path):
+            with errors_naming(path):
                 self._read_header(data)
 
-    def table(self, vocabulary: Vocabulary, max_bytes: int) -> Table:
+    def table(self, vocabulary: VocabularyId, max_bytes: int) -> Table:
         """Reads and checks the whole file."""
-        with naming(self.path):
+        with errors_naming(self.path):
             if self.format is Format.LLAMA_CPP:
                 return Table.unpack_llama_cpp(self._body, vocabulary.size, max_bytes)
             self._check(vocabulary)
@@ -69,9 +69,9 @@ class CacheFile:
                 raise FileError("is damaged: its content does not match its checksum")
             return Table.unpack_index(self._body, vocabulary.size, max_bytes)
 
-    def index(self, vocabulary: Vocabulary) -> memoryview:
+    def index(self, vocabulary: VocabularyId) -> memoryview:
         """The counts in the layout that is queried in place: the mapping itself, unless the format is llama.cpp's."""
-        with naming(self.path):
+        with errors_naming(self.path):
             if self.format is Format.LLAMA_CPP:
                 return memoryview(self.table(vocabulary, sys.maxsize).pack_index())
             self._check(vocabulary)
@@ -90,7 +90,7 @@ class CacheFile:
             raise FileError(f"{cause}: it has {len(data)} bytes instead of {_BODY_START + size}")
         self._body = data[_BODY_START:]
 
-    def _check(self, vocabulary: Vocabulary) -> None:
+    def _check(self, vocabulary: VocabularyId) -> None:
         if _UNKNOWN not in (self.identity, vocabulary.identity) and self.identity != vocabulary.identity:
             raise FileError("was made for another vocabulary")
         if self._id_limit > vocabulary.size:
@@ -104,7 +104,7 @@ def _sealed(header: bytes) -> bytes:
 
 
 @contextmanager
-def naming(path: Path) -> Iterator[None]:
+def errors_naming(path: Path) -> Iterator[None]:
     """Puts the file's name in front of what is found to be wrong with its content."""
     try:
         yield
@@ -130,17 +130,17 @@ def check_replaceable(path: Path) -> None:
         if file.read(len(_MAGIC)) == _MAGIC:
             return
     try:
-        CacheFile(path).table(Vocabulary(), 1 << 20)
+        CacheFile(path).table(VocabularyId(), 1 << 20)
     except ModelError:
         raise InputError(f"will not replace {path}, which is not an n-gram cache: remove it, or name another") from None
 
 
-def write_cache(path: Path, table: Table, vocabulary: Vocabulary, file_format: Format) -> None:
+def write_cache(path: Path, table: Table, vocabulary: VocabularyId, file_format: Format) -> None:
     """Replaces `path` in one step."""
     if file_format is Format.LLAMA_CPP:
         parts = [table.pack_llama_cpp()]
     else:
-        with naming(path):
+        with errors_naming(path):
             body = table.pack_index()
         header = _HEADER.pack(_MAGIC, _VERSION, table.id_limit(), vocabulary.identity, len(body), zlib.crc32(body))
         parts = [_sealed(header), body]
@@ -151,7 +151,7 @@ def write_cache(path: Path, table: Table, vocabulary: Vocabulary, file_format: F
         raise ModelError(f"cannot write the n-gram cache {path}: {error.strerror}") from error
 
 
-def add_to_cache(path: Path, counts: Table, vocabulary: Vocabulary, max_bytes: int) -> None:
+def add_to_cache(path: Path, counts: Table, vocabulary: VocabularyId, max_bytes: int) -> None:
     """Adds to what the file holds now, which another process may have written, and keeps its format."""
     with locked(path):
         if not path.exists():
@@ -177,14 +177,14 @@ def locked(path: Path) -> Iterator[None]:
         yield
 
 
-def merge_caches(paths: Sequence[Path], max_bytes: int) -> tuple[Table, Vocabulary]:
+def merge_caches(paths: Sequence[Path], max_bytes: int) -> tuple[Table, VocabularyId]:
     """Adds up the counts of one or more files. The result has the vocabulary of those that name one."""
     files = [CacheFile(path) for path in paths]
     named = {file.identity: file.path for file in files if file.identity != _UNKNOWN}
     if len(named) > 1:
         first, second, *_ = named.values()
         raise ModelError(f"{first} and {second} were made for different vocabularies")
-    vocabulary = Vocabulary(identity=next(iter(named), _UNKNOWN))
+    vocabulary = VocabularyId(identity=next(iter(named), _UNKNOWN))
     merged = files[0].table(vocabulary, max_bytes)
     for file in files[1:]:
         merged.merge(file.table(vocabulary, max_bytes))

@@ -9,7 +9,7 @@ _MOST_PLACES = 24  # of a token's latest, where a new match may begin; this boun
 Matches = dict[int, int]
 
 
-class Text:
+class MatchIndex:
     """A request's prompt and output, with the places of each token and of each pair."""
 
     def __init__(self) -> None:

@@ -6,15 +6,15 @@ from collections import OrderedDict
 from forerun import _native
 from forerun.graph.ops import Floats
 
-Odds = dict[int, float]  # a few tokens with their probabilities, likeliest first
+TopProbs = dict[int, float]  # a few tokens with their probabilities, likeliest first
 Key = tuple[int, ...]
 
 _KEPT = 6
 _MOST_KEYS = 40_000  # about 25 MB; past it, the key that was written longest ago goes
-_UNKNOWN: tuple[int, Odds] = 0, {}
+_UNKNOWN: tuple[int, TopProbs] = 0, {}
 
 
-def likeliest(logits: Floats) -> Odds:
+def top_probs(logits: Floats) -> TopProbs:
     """The top of a row of logits. Probabilities are shares of the top alone, which saves a pass over the row."""
     tokens = _native.top_k(logits, _KEPT + 2)
     values = logits[tokens].tolist()
@@ -25,17 +25,17 @@ def likeliest(logits: Floats) -> Odds:
     return {token: weight / total for token, weight in zip(tokens[:_KEPT], weights, strict=False) if weight > 0.02}
 
 
-class Recycler:
+class TokenRecycler:
     """A running average of the model's odds after each key of a few tokens."""
 
     def __init__(self) -> None:
-        self._table: OrderedDict[Key, tuple[int, Odds]] = OrderedDict()
+        self._table: OrderedDict[Key, tuple[int, TopProbs]] = OrderedDict()
 
-    def after(self, key: Key) -> tuple[int, Odds]:
+    def after(self, key: Key) -> tuple[int, TopProbs]:
         """How many rows were seen after the key, and their odds."""
         return self._table.get(key, _UNKNOWN)
 
-    def add(self, key: Key, odds: Odds) -> None:
+    def add(self, key: Key, odds: TopProbs) -> None:
         rows, old = self._table.pop(key, _UNKNOWN)
         if rows:
             share = max(1 / (rows + 1), 0.2 if key else 0.02)

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from forerun import _lookup
 from forerun._lookup import History, Table
-from forerun.drafting.cache_files import CacheFile, Vocabulary, add_to_cache, destination, naming
+from forerun.drafting.cache_files import CacheFile, VocabularyId, add_to_cache, destination, errors_naming
 
 __all__ = ["CONTEXT_BYTES", "DYNAMIC_BYTES", "History", "Tiers"]
 
@@ -35,7 +35,7 @@ class Tiers:
         dynamic_bytes: int = DYNAMIC_BYTES,
         context_bytes: int = CONTEXT_BYTES,
     ) -> None:
-        self._vocabulary = Vocabulary.of(vocab_size, fingerprint)
+        self._vocabulary = VocabularyId.of(vocab_size, fingerprint)
         self._context_bytes, self._dynamic_bytes = context_bytes, dynamic_bytes
         self._path = destination(dynamic) if dynamic else None
         self._unsaved, self._saving = Table(dynamic_bytes), threading.Lock()  # the counts outlast a save that fails
@@ -47,7 +47,7 @@ class Tiers:
                 _log.warning("%s exceeds the dynamic tier's cap: %d rare keys dropped", dynamic, learned.forgotten_keys)
 
         index = CacheFile(static).index(self._vocabulary) if static else memoryview(Table(0).pack_index())
-        with naming(static) if static else nullcontext():
+        with errors_naming(static) if static else nullcontext():
             self._native = _lookup.Tiers(vocab_size, index, learned, self._path is not None)
 
     def begin(self, prompt: Sequence[int]) -> History:

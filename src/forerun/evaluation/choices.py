@@ -18,7 +18,7 @@ class Task(NamedTuple):
     answer: int  # an index of `endings`
 
 
-def random_words() -> Iterator[int]:
+def mt19937_outputs() -> Iterator[int]:
     """The output of C++'s `mt19937(1)`, with which llama-perplexity picks its tasks."""
     generator = np.random.RandomState(1)
     while True:

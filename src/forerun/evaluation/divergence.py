@@ -19,7 +19,7 @@ _NAMED_PERCENTILES: dict[float, str] = {100: "Maximum", 50: "Median", 0: "Minimu
 _PERCENTILES = (100, 99.9, 99, 95, 90, 75, 50, 25, 10, 5, 1, 0.1, 0)
 
 
-class Comparison:
+class KLDivergenceStats:
     def __init__(self) -> None:
         self._samples = array("d")
 

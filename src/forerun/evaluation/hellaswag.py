@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 from forerun.errors import InputError
-from forerun.evaluation.choices import Task, random_words
+from forerun.evaluation.choices import Task, mt19937_outputs
 from forerun.evaluation.likelihood import Ending
 from forerun.text.tokens import common_length
 
@@ -45,7 +45,7 @@ def read(text: str) -> list[Question]:
 
 def select(questions: list[Question], count: int) -> list[Question]:
     """In the order of llama-perplexity as GCC builds it; another C++ library draws other numbers."""
-    rest, words = list(questions), random_words()
+    rest, words = list(questions), mt19937_outputs()
     return [rest.pop(_below(len(rest), words)) for _ in range(min(count, len(questions)))]
 
 

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from forerun.errors import InputError
-from forerun.evaluation.choices import Task, random_words
+from forerun.evaluation.choices import Task, mt19937_outputs
 from forerun.evaluation.likelihood import Ending
 from forerun.text.tokens import common_length
 
@@ -90,7 +90,7 @@ def select(questions: list[Question], count: int) -> list[Question]:
     if not 0 < count < len(questions):
         return questions
     rest, chosen = list(questions), []
-    for _, word in zip(range(count), random_words(), strict=False):
+    for _, word in zip(range(count), mt19937_outputs(), strict=False):
         index = min(int(np.float32(word) / 2**32 * len(rest)), len(rest) - 1)
         rest[index], rest[-1] = rest[-1], rest[index]
         chosen.append(rest.pop())

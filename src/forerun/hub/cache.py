@@ -35,7 +35,7 @@ class CachedModel:
     size: int  # in bytes, over all shards and the projector
 
 
-class Shelf:
+class SourceCache:
     """The cached models of one repository or local folder: a subfolder for each quantisation.
 
     A subfolder appears and disappears by one rename, so reading needs no lock. Changes are made inside `locked`.
@@ -94,7 +94,7 @@ class Shelf:
                 raise ModelError(f"the disk of {cache_folder()} is full; free space or set FORERUN_CACHE") from error
             raise
 
-    def store(self, quant: str, files: list[Path]) -> Path:
+    def add(self, quant: str, files: list[Path]) -> Path:
         """Moves finished files into the cache, in place of what `quant` held, and returns the first."""
         entry = self._scratch / ".new"
         entry.mkdir()
@@ -124,9 +124,9 @@ class Shelf:
 def cached_models() -> list[CachedModel]:
     models = []
     for source in _sources():
-        shelf = Shelf(source)
-        for quant in shelf.quants():
-            files = shelf.files(quant)
+        store = SourceCache(source)
+        for quant in store.quants():
+            files = store.files(quant)
             models.append(CachedModel(f"{source}:{quant}", files[0], sum(file.stat().st_size for file in files)))
     return models
 
@@ -137,13 +137,13 @@ def remove(name: str) -> list[str]:
     # The name is only compared with what is cached, so it cannot lead out of the cache.
     meant = (base, local_path(base).resolve())
     for source in _sources():
-        shelf = Shelf(source)
-        if base and source in meant and (doomed := [cached for cached in shelf.quants() if quant in (None, cached)]):
-            with shelf.locked():
+        store = SourceCache(source)
+        if base and source in meant and (doomed := [cached for cached in store.quants() if quant in (None, cached)]):
+            with store.locked():
                 for cached in doomed:
-                    shelf.discard(cached)
-                if not shelf.quants():
-                    shutil.rmtree(shelf.folder, ignore_errors=True)
+                    store.discard(cached)
+                if not store.quants():
+                    shutil.rmtree(store.folder, ignore_errors=True)
             return [f"{source}:{cached}" for cached in doomed]
     raise ModelError(f"{name} is not in the cache; `forerun models list` shows what is")
 

@@ -11,7 +11,7 @@ _SHARD = re.compile(r"(.*)-\d{5}-of-(\d{5})(\.gguf)", re.IGNORECASE)
 _QUANT_LIKE = re.compile(r"(?<![A-Z0-9])(?:[IT]?Q\d|B?FP?(?:16|32)|MXFP4)[A-Z0-9_]{0,16}(?![A-Z0-9_])")
 
 
-class ReadyModels:
+class GGUFListing:
     """The models among some file names. A split model counts once."""
 
     def __init__(self, files: Iterable[str]) -> None:

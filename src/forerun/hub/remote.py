@@ -24,7 +24,7 @@ class Repository:
 
     def __init__(self, name: str) -> None:
         self._name, self._api = name, HfApi(library_name="forerun")
-        with _explained("it is not cached, and the hub cannot be reached"):
+        with _one_line_errors("it is not cached, and the hub cannot be reached"):
             info = self._api.model_info(name, timeout=_TIMEOUT_SECONDS)
         self._commit = info.sha
         names = (sibling.rfilename for sibling in info.siblings or ())
@@ -36,14 +36,14 @@ class Repository:
         for name in names:
             if name not in self.files:
                 raise ModelError(f"the repository has no {name}")
-            with _explained(f"the download of {name} failed"):
+            with _one_line_errors(f"the download of {name} failed"):
                 self._api.hf_hub_download(self._name, name, revision=self._commit, local_dir=folder)
             paths.append(folder / name)
         return paths
 
 
 @contextmanager
-def _explained(failure: str) -> Iterator[None]:
+def _one_line_errors(failure: str) -> Iterator[None]:
     try:
         yield
     except GatedRepoError as error:

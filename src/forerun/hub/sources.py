@@ -9,8 +9,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from forerun.errors import ModelError
-from forerun.hub.cache import Shelf
-from forerun.hub.ready import ReadyModels, choose_projector
+from forerun.hub.cache import SourceCache
+from forerun.hub.ready import GGUFListing, choose_projector
 
 if TYPE_CHECKING:
     from forerun.hub.remote import Repository
@@ -22,47 +22,47 @@ _DEFAULT_OUTTYPE = "Q8_0"
 
 def from_repository(name: str, quant: str | None) -> Path:
     """A cached model is returned as it is, with no look at the network."""
-    shelf = Shelf(name)
-    if cached := shelf.find(quant):
+    store = SourceCache(name)
+    if cached := store.find(quant):
         return cached
 
     from forerun.hub.remote import Repository
 
-    with _blaming(name), shelf.locked() as scratch:
-        if cached := shelf.find(quant):  # another process made it while this one waited
+    with _errors_naming(name), store.locked() as scratch:
+        if cached := store.find(quant):  # another process made it while this one waited
             return cached
         repository = Repository(name)
-        ready = ReadyModels(repository.files)
+        listing = GGUFListing(repository.files)
         # Reading .bin weights needs PyTorch, so any GGUF file comes before them.
-        weights = r".*\.safetensors" if ready else r".*\.safetensors|pytorch_model.*\.bin"
+        weights = r".*\.safetensors" if listing else r".*\.safetensors|pytorch_model.*\.bin"
         convertible = "config.json" in repository.files and any(re.fullmatch(weights, f) for f in repository.files)
-        if convertible and not (ready.offers(quant) if quant else ready.preferred()):
+        if convertible and not (listing.offers(quant) if quant else listing.preferred()):
             chosen = quant or _DEFAULT_OUTTYPE
             folder = scratch / name.partition("/")[2]
-            path = shelf.find(chosen) or shelf.store(chosen, _download_and_convert(repository, folder, chosen))
-        elif ready:
-            chosen, files = ready.choose(quant)
+            path = store.find(chosen) or store.add(chosen, _download_and_convert(repository, folder, chosen))
+        elif listing:
+            chosen, files = listing.choose(quant)
             files = [*files, *filter(None, [choose_projector(repository.files)])]
-            path = shelf.find(chosen) or shelf.store(chosen, repository.download(files, scratch / "download"))
+            path = store.find(chosen) or store.add(chosen, repository.download(files, scratch / "download"))
         else:
             raise ModelError("the repository has neither GGUF files nor safetensors or .bin weights with a config.json")
         if quant is None:
-            shelf.set_default(chosen)
+            store.set_default(chosen)
         return path
 
 
 def from_folder(folder: Path, quant: str | None) -> Path:
     """A checkpoint is converted, and again whenever its files have changed. A folder of GGUF files is used in place."""
-    with _blaming(folder):
-        if not any(folder.glob("*.safetensors")) and (ready := ReadyModels(path.name for path in folder.iterdir())):
-            return folder / ready.choose(quant)[1][0]
+    with _errors_naming(folder):
+        if not any(folder.glob("*.safetensors")) and (listing := GGUFListing(path.name for path in folder.iterdir())):
+            return folder / listing.choose(quant)[1][0]
         folder, outtype = folder.resolve(), quant or _DEFAULT_OUTTYPE
-        shelf = Shelf(folder)
-        cached = shelf.folder / outtype / f"{_fingerprint(folder)}.gguf"
+        store = SourceCache(folder)
+        cached = store.folder / outtype / f"{_fingerprint(folder)}.gguf"
         if not cached.exists():
-            with shelf.locked() as scratch:
+            with store.locked() as scratch:
                 if not cached.exists():  # another process may have made it while this one waited
-                    shelf.store(outtype, _convert(folder, scratch / cached.name, outtype))
+                    store.add(outtype, _convert(folder, scratch / cached.name, outtype))
         return cached
 
 
@@ -72,9 +72,9 @@ def downloaded(name: str, *, weights: bool) -> Iterator[Path]:
     from forerun.convert.folder import ADAPTER_CONFIG, ADAPTER_FILES, holds_only_adapter
     from forerun.hub.remote import Repository
 
-    with Shelf(name).locked() as scratch:
+    with SourceCache(name).locked() as scratch:
         folder = scratch / name.partition("/")[2]
-        with _blaming(name):
+        with _errors_naming(name):
             repository = Repository(name)
             if holds_only_adapter(repository.files):
                 first = [name for name in ADAPTER_FILES if name in repository.files][:1]
@@ -114,8 +114,8 @@ def _convert(folder: Path, outfile: Path, outtype: str) -> list[Path]:
 def _download_checkpoint(repository: "Repository", folder: Path, *, weights: bool) -> None:
     from forerun.convert import check_config
     from forerun.convert.folder import INDEX_SUFFIX, PROCESSOR_FILES, TOKENIZER_FILES, WEIGHT_FILES, shard_names
-    from forerun.convert.pickles import import_torch
     from forerun.convert.pooling import MODULES, pooling_file
+    from forerun.convert.pytorch_files import import_torch
 
     repository.download(["config.json"], folder)
     check_config(folder)
@@ -143,7 +143,7 @@ def _fingerprint(folder: Path) -> str:
 
 
 @contextmanager
-def _blaming(source: Path | str) -> Iterator[None]:
+def _errors_naming(source: Path | str) -> Iterator[None]:
     try:
         yield
     except ModelError as error:

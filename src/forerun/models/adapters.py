@@ -54,7 +54,7 @@ def loras(adjustments: Adjustments, architecture: str) -> list[Lora]:
     ]
 
 
-def steering(adjustments: Adjustments, layers: int, width: int) -> dict[str, Floats]:
+def control_vectors(adjustments: Adjustments, layers: int, width: int) -> dict[str, Floats]:
     """The sum of the scaled control vectors, by the name of the block whose output they are added to."""
     first, last = adjustments.control_layers or (1, layers)
     sums: dict[str, Floats] = {}

@@ -4,7 +4,7 @@ import numpy as np
 
 from forerun.models.blocks import Architecture
 from forerun.models.checkpoint import NAMES, Checkpoint
-from forerun.models.lazy import Lazy
+from forerun.models.lazy import LazyTensor
 
 _SECOND_VOCABULARY = 125696  # all that tells Baichuan 2 from Baichuan 1 in a config
 
@@ -14,7 +14,7 @@ class BaichuanCheckpoint(Checkpoint):
     names = {**NAMES, "self_attn.W_pack": ("attn_q", "attn_k", "attn_v")}
     interleave_rope = True
 
-    def adapt(self, name: str, tensor: Lazy) -> Lazy:
+    def adapt(self, name: str, tensor: LazyTensor) -> LazyTensor:
         if name == "output.weight" and self.settings.count("vocab_size") == _SECOND_VOCABULARY:
             # Baichuan 2 scales each row of its head to length 1 as it runs.
             return tensor.map(lambda rows: rows / np.maximum(np.linalg.norm(rows, axis=1, keepdims=True), 1e-12))

@@ -8,14 +8,14 @@ import numpy as np
 from forerun.graph import ops
 from forerun.graph.ops import Function, Op, Rotation
 from forerun.models.blocks import Block
-from forerun.models.classic import Classic, ClassicCheckpoint
-from forerun.models.lazy import Lazy
+from forerun.models.gpt_style import GptStyle, GptStyleCheckpoint
+from forerun.models.lazy import LazyTensor
 from forerun.models.settings import Config, Metadata
 
 _UNUSED = re.compile(r"(cls|lm_head)\..*|vocab_.*|.*\.(position|token_type)_ids")
 
 
-class BertCheckpoint(ClassicCheckpoint):
+class BertCheckpoint(GptStyleCheckpoint):
     classes: ClassVar[tuple[str, ...]] = tuple(
         family + task
         for family in ("Bert", "DistilBert", "Roberta", "XLMRoberta")
@@ -73,12 +73,12 @@ class BertCheckpoint(ClassicCheckpoint):
             return []
         return super().rename(re.sub(r"\.beta$", ".bias", re.sub(r"\.gamma$", ".weight", name)))
 
-    def adapt(self, name: str, tensor: Lazy) -> Lazy:
+    def adapt(self, name: str, tensor: LazyTensor) -> LazyTensor:
         positions = name == "position_embd.weight"
         return tensor.take(np.arange(self._skipped_positions, tensor.shape[0])) if positions else tensor
 
 
-class Bert(Classic):
+class Bert(GptStyle):
     checkpoint = BertCheckpoint
     activation = Function("exact_gelu")
 

@@ -14,7 +14,7 @@ from forerun.formats.gguf import GGUFFile
 from forerun.graph import ops
 from forerun.graph.ops import Floats, Function, Op, Rotation
 from forerun.graph.program import Program, trace
-from forerun.models.adapters import loras, steering
+from forerun.models.adapters import control_vectors, loras
 from forerun.models.adjustments import Adjustments
 from forerun.models.checkpoint import Checkpoint
 from forerun.models.parameters import Parameters
@@ -72,7 +72,7 @@ class Architecture:
         self.table = parameters.tensor("token_embd.weight", None, self.width)
         self._n_ctx = n_ctx or self.context_length
         self._adapters = loras(adjustments, file.architecture)
-        self._steering = steering(adjustments, self.layers, self.width)
+        self._control_vectors = control_vectors(adjustments, self.layers, self.width)
 
     def program(self) -> Program:
         program = self.trace()
@@ -90,8 +90,8 @@ class Architecture:
         x = self.embed()
         for block in self.blocks():
             x = self.layer(block, x)
-            if str(block) in self._steering:
-                x += ops.Constant(self._steering[str(block)])
+            if str(block) in self._control_vectors:
+                x += ops.Constant(self._control_vectors[str(block)])
         return self.norm("output_norm", x)
 
     def embed(self) -> Op:

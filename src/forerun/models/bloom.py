@@ -1,11 +1,11 @@
 """BLOOM: ALiBi, and a norm on the embeddings."""
 
 from forerun.graph.ops import Op
-from forerun.models.classic import MEGATRON_NAMES, Classic, ClassicCheckpoint
+from forerun.models.gpt_style import MEGATRON_NAMES, GptStyle, GptStyleCheckpoint
 from forerun.models.settings import Metadata
 
 
-class BloomCheckpoint(ClassicCheckpoint):
+class BloomCheckpoint(GptStyleCheckpoint):
     classes = ("BloomForCausalLM", "BloomModel")
     names = {**MEGATRON_NAMES, "word_embeddings_layernorm": "token_embd_norm"}
     grouped_qkv = True
@@ -15,7 +15,7 @@ class BloomCheckpoint(ClassicCheckpoint):
         return {}
 
 
-class Bloom(Classic):
+class Bloom(GptStyle):
     checkpoint = BloomCheckpoint
     alibi_bias = 8.0
 

@@ -7,7 +7,7 @@ from typing import ClassVar
 import numpy as np
 
 from forerun.errors import ModelError
-from forerun.models.lazy import Lazy
+from forerun.models.lazy import LazyTensor
 from forerun.models.rope_settings import rope_metadata, rope_settings, rope_tensors
 from forerun.models.settings import Config, Metadata, Settings
 
@@ -115,11 +115,11 @@ class Checkpoint:
             rope_settings(self.settings).require("partial_rotary_factor", 1)
         return rope_metadata(self.settings, self.head_size)
 
-    def derived_tensors(self) -> dict[str, Lazy]:
+    def derived_tensors(self) -> dict[str, LazyTensor]:
         """Tensors that the GGUF holds and the checkpoint does not."""
         return rope_tensors(self.settings, self.head_size)
 
-    def convert(self, name: str, tensor: Lazy) -> dict[str, Lazy]:
+    def convert(self, name: str, tensor: LazyTensor) -> dict[str, LazyTensor]:
         """What one of the checkpoint's tensors becomes, by GGUF name. Raises ValueError if its shape rules that out."""
         targets = self.rename(name)
         parts = tensor.split(len(targets)) if len(targets) > 1 else [tensor]
@@ -138,7 +138,7 @@ class Checkpoint:
         block = "" if parts["layer"] is None else f"blk.{parts['layer']}."
         return [block + target + parts["suffix"] for target in ([found] if isinstance(found, str) else found)]
 
-    def adapt(self, name: str, tensor: Lazy) -> Lazy:
+    def adapt(self, name: str, tensor: LazyTensor) -> LazyTensor:
         """Changes the values or the order of a tensor, which is given by its GGUF name less its layer."""
         heads = {"attn_q": self.heads, "attn_k": self.kv_heads}.get(name.partition(".")[0])
         if not heads or not self.interleave_rope or tensor.shape[0] != heads * self.head_size:

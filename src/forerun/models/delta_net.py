@@ -6,7 +6,7 @@ from forerun.graph import ops
 from forerun.graph.ops import Function, Op
 from forerun.models.blocks import Architecture, Block
 from forerun.models.checkpoint import Checkpoint, Names
-from forerun.models.lazy import Lazy
+from forerun.models.lazy import LazyTensor
 from forerun.models.settings import Metadata
 
 DELTA_NET_NAMES: Names = {
@@ -62,7 +62,7 @@ def delta_net_metadata(checkpoint: Checkpoint) -> Metadata:
     return metadata | {"full_attention_interval": interval}
 
 
-def adapt_delta_net(checkpoint: Checkpoint, name: str, tensor: Lazy) -> Lazy:
+def adapt_delta_net(checkpoint: Checkpoint, name: str, tensor: LazyTensor) -> LazyTensor:
     """transformers keeps the value heads of one key head together. GGUF deals them out in turn."""
     count = checkpoint.settings.count
     key_heads, size = count("linear_num_key_heads"), count("linear_value_head_dim")

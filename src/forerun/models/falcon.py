@@ -2,12 +2,12 @@
 
 from forerun.graph.ops import Function, Op
 from forerun.models.blocks import Block
-from forerun.models.classic import MEGATRON_NAMES, Classic, ClassicCheckpoint
+from forerun.models.gpt_style import MEGATRON_NAMES, GptStyle, GptStyleCheckpoint
 from forerun.models.quant_mix import QuantMix
 from forerun.models.settings import Metadata
 
 
-class FalconCheckpoint(ClassicCheckpoint):
+class FalconCheckpoint(GptStyleCheckpoint):
     classes = ("FalconForCausalLM", "RWForCausalLM")
     names = {**MEGATRON_NAMES, "ln_mlp": "attn_norm", "ln_attn": "attn_norm_2"}
     grouped_qkv = True
@@ -24,7 +24,7 @@ class FalconCheckpoint(ClassicCheckpoint):
         return super().metadata()
 
 
-class Falcon(Classic):
+class Falcon(GptStyle):
     checkpoint = FalconCheckpoint
     activation = Function("exact_gelu")
     quant_mix = QuantMix(

@@ -10,7 +10,7 @@ from forerun.graph import ops
 from forerun.graph.ops import Function, Op
 from forerun.models.blocks import Architecture, Block
 from forerun.models.checkpoint import GELUS, NAMES, Checkpoint
-from forerun.models.lazy import Lazy
+from forerun.models.lazy import LazyTensor
 from forerun.models.settings import Metadata
 
 GEMMA_DEFAULTS = {"tie_word_embeddings": True, "head_dim": 256, "sliding_window": 4096, "query_pre_attn_scalar": 256}
@@ -36,7 +36,7 @@ class Gemma2Checkpoint(Checkpoint):
         # A file that names no window is taken to have the usual one.
         return {"attention.sliding_window": 0, **super().metadata(), **caps, "attention.scale": scale}
 
-    def adapt(self, name: str, tensor: Lazy) -> Lazy:
+    def adapt(self, name: str, tensor: LazyTensor) -> LazyTensor:
         return tensor.map(lambda weight: weight + np.float32(self.norm_offset)) if "norm" in name else tensor
 
 

@@ -2,12 +2,12 @@
 
 from forerun.graph.ops import Op
 from forerun.models.blocks import Block
-from forerun.models.classic import Classic, ClassicCheckpoint
-from forerun.models.lazy import Lazy
+from forerun.models.gpt_style import GptStyle, GptStyleCheckpoint
+from forerun.models.lazy import LazyTensor
 from forerun.models.settings import Metadata
 
 
-class Gpt2Checkpoint(ClassicCheckpoint):
+class Gpt2Checkpoint(GptStyleCheckpoint):
     classes = ("GPT2LMHeadModel",)
     names = {
         "wte": "token_embd",
@@ -28,11 +28,11 @@ class Gpt2Checkpoint(ClassicCheckpoint):
         self.settings.require("scale_attn_by_inverse_layer_idx", False)
         return {}
 
-    def adapt(self, name: str, tensor: Lazy) -> Lazy:
+    def adapt(self, name: str, tensor: LazyTensor) -> LazyTensor:
         return tensor.transposed() if name in self.transposed else super().adapt(name, tensor)
 
 
-class Gpt2(Classic):
+class Gpt2(GptStyle):
     checkpoint = Gpt2Checkpoint
 
     def embed(self) -> Op:

@@ -4,7 +4,7 @@ from forerun.graph import ops
 from forerun.graph.ops import Floats, Function, Op
 from forerun.models.blocks import Architecture, Block
 from forerun.models.checkpoint import NAMES, Checkpoint
-from forerun.models.lazy import Lazy
+from forerun.models.lazy import LazyTensor
 from forerun.models.settings import Metadata
 
 _LIMIT = 7.0
@@ -25,7 +25,7 @@ class GptOssCheckpoint(Checkpoint):
         self.settings.require("swiglu_limit", _LIMIT)
         return super().metadata()
 
-    def convert(self, name: str, tensor: Lazy) -> dict[str, Lazy]:
+    def convert(self, name: str, tensor: LazyTensor) -> dict[str, LazyTensor]:
         """The experts are kept with their outputs last, and there the gate's alternate with the other product's."""
         if ".experts." not in name:
             return super().convert(name, tensor)

@@ -3,11 +3,11 @@
 from forerun.formats.gguf import GGUFFile
 from forerun.graph.ops import Function, Op
 from forerun.models.blocks import Block
-from forerun.models.classic import MEGATRON_NAMES, Classic, ClassicCheckpoint
+from forerun.models.gpt_style import MEGATRON_NAMES, GptStyle, GptStyleCheckpoint
 from forerun.models.settings import Metadata
 
 
-class GptNeoXCheckpoint(ClassicCheckpoint):
+class GptNeoXCheckpoint(GptStyleCheckpoint):
     classes = ("GPTNeoXForCausalLM",)
     names = {
         "embed_in": "token_embd",
@@ -24,7 +24,7 @@ class GptNeoXCheckpoint(ClassicCheckpoint):
         return super().metadata() | {"use_parallel_residual": bool(self.settings.get("use_parallel_residual", True))}
 
 
-class GptNeoX(Classic):
+class GptNeoX(GptStyle):
     checkpoint = GptNeoXCheckpoint
     activation = Function("exact_gelu")
 

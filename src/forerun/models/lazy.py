@@ -12,7 +12,7 @@ from forerun.graph.ops import Floats
 
 
 @dataclass(frozen=True)
-class Lazy:
+class LazyTensor:
     """A method that the shape does not allow raises ValueError at once."""
 
     shape: tuple[int, ...]
@@ -24,7 +24,7 @@ class Lazy:
         return cls((length,), lambda rows: compute().astype(np.float32)[rows])
 
     @classmethod
-    def stack(cls, parts: Sequence["Lazy"]) -> Self:
+    def stack(cls, parts: Sequence["LazyTensor"]) -> Self:
         whole = slice(0, parts[0].shape[0])
         return cls((len(parts), *parts[0].shape), lambda rows: np.stack([part.read(whole) for part in parts[rows]]))
 

@@ -3,11 +3,11 @@
 from forerun.graph import ops
 from forerun.graph.ops import Function, Op
 from forerun.models.blocks import Block
-from forerun.models.classic import Classic, ClassicCheckpoint
+from forerun.models.gpt_style import GptStyle, GptStyleCheckpoint
 from forerun.models.settings import Metadata
 
 
-class MptCheckpoint(ClassicCheckpoint):
+class MptCheckpoint(GptStyleCheckpoint):
     classes = ("MPTForCausalLM", "MptForCausalLM")
     names = {
         "wte": "token_embd",
@@ -37,7 +37,7 @@ class MptCheckpoint(ClassicCheckpoint):
         return others | {"attention.max_alibi_bias": bias, "feed_forward_length": hidden}
 
 
-class Mpt(Classic):
+class Mpt(GptStyle):
     checkpoint = MptCheckpoint
     activation = Function("exact_gelu")
 

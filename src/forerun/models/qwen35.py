@@ -10,7 +10,7 @@ from forerun.graph.ops import Function, Op
 from forerun.models.blocks import Architecture, Block
 from forerun.models.checkpoint import NAMES, Checkpoint
 from forerun.models.delta_net import DELTA_NET_NAMES, adapt_delta_net, delta_net, delta_net_metadata
-from forerun.models.lazy import Lazy
+from forerun.models.lazy import LazyTensor
 from forerun.models.settings import Metadata
 
 
@@ -24,7 +24,7 @@ class Qwen35Checkpoint(Checkpoint):
     def metadata(self) -> Metadata:
         return {"rope.dimension_sections": [11, 11, 10, 0], **super().metadata(), **delta_net_metadata(self)}
 
-    def adapt(self, name: str, tensor: Lazy) -> Lazy:
+    def adapt(self, name: str, tensor: LazyTensor) -> LazyTensor:
         if name.endswith("norm.weight") and name != "ssm_norm.weight":
             return tensor.map(lambda weight: weight + np.float32(1))
         return adapt_delta_net(self, name, tensor)

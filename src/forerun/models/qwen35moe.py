@@ -4,7 +4,7 @@ from forerun.formats.gguf import Tensor
 from forerun.graph import ops
 from forerun.graph.ops import Function, Op
 from forerun.models.blocks import Block
-from forerun.models.lazy import Lazy
+from forerun.models.lazy import LazyTensor
 from forerun.models.qwen35 import Qwen35, Qwen35Checkpoint
 from forerun.models.settings import Metadata
 
@@ -21,7 +21,7 @@ class Qwen35MoeCheckpoint(Qwen35Checkpoint):
         shared = {"expert_shared_feed_forward_length": "shared_expert_intermediate_size"}
         return super().metadata() | self.settings.counts(shared)
 
-    def adapt(self, name: str, tensor: Lazy) -> Lazy:
+    def adapt(self, name: str, tensor: LazyTensor) -> LazyTensor:
         if name == "ffn_gate_inp_shexp.weight":
             return tensor.transposed().map(lambda column: column.squeeze(1))
         return super().adapt(name, tensor)

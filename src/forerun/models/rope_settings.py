@@ -6,7 +6,7 @@ from numbers import Real
 import numpy as np
 
 from forerun.errors import ModelError
-from forerun.models.lazy import Lazy
+from forerun.models.lazy import LazyTensor
 from forerun.models.settings import Metadata, Settings
 
 _ORIGINAL = "original_max_position_embeddings"
@@ -56,16 +56,20 @@ def rope_metadata(settings: Settings, head_size: int) -> Metadata:
     raise ModelError(f"config.json: rope type {rope.get('rope_type')!r:.40} is not supported, only {known}")
 
 
-def rope_tensors(settings: Settings, head_size: int) -> dict[str, Lazy]:
+def rope_tensors(settings: Settings, head_size: int) -> dict[str, LazyTensor]:
     """The divisors of the frequencies, for the scalings that have them."""
     rope = rope_settings(settings)
     pairs = _turned(rope, head_size) // 2
     match rope.get("rope_type"):
         case "llama3":
-            return {"rope_freqs.weight": Lazy.vector(pairs, lambda: _llama3_divisors(rope, pairs))}
+            return {"rope_freqs.weight": LazyTensor.vector(pairs, lambda: _llama3_divisors(rope, pairs))}
         case "proportional":  # the slowest pairs stand still
             turning, factor = int(rope.number("partial_rotary_factor", 1) * pairs), rope.number("factor", 1)
-            return {"rope_freqs.weight": Lazy.vector(pairs, lambda: np.where(np.arange(pairs) < turning, factor, 1e30))}
+            return {
+                "rope_freqs.weight": LazyTensor.vector(
+                    pairs, lambda: np.where(np.arange(pairs) < turning, factor, 1e30)
+                )
+            }
         case "longrope" | "su":
             return {f"rope_factors_{kind}.weight": _listed(rope, f"{kind}_factor", pairs) for kind in ("long", "short")}
     return {}
@@ -76,10 +80,10 @@ def _turned(rope: Settings, head_size: int) -> int:
     return head_size if proportional else int(head_size * min(rope.number("partial_rotary_factor", 1), 1))
 
 
-def _listed(rope: Settings, key: str, length: int) -> Lazy:
+def _listed(rope: Settings, key: str, length: int) -> LazyTensor:
     if not (values := rope.items(key, length, Real)) or not all(0 < value < 1e38 for value in values):
         raise ModelError(f"config.json: {key} must list {length} positive numbers")
-    return Lazy.vector(length, lambda: np.array(values, float))
+    return LazyTensor.vector(length, lambda: np.array(values, float))
 
 
 def _llama3_divisors(rope: Settings, pairs: int) -> np.ndarray:

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from forerun.errors import ModelError
 
 
-class Squares(NamedTuple):
+class ActivationStats(NamedTuple):
     """For one tensor: a row of sums for each of its matrices, and the number of inputs that each has seen."""
 
     sums: NDArray[np.float64]
@@ -20,11 +20,11 @@ class Squares(NamedTuple):
         counts = self.counts[:, None]
         return np.where(counts > 0, self.sums / np.maximum(counts, 1), 1).astype(np.float32)
 
-    def divided(self, matrices: int) -> "Squares":
+    def divided(self, matrices: int) -> "ActivationStats":
         """The old format has one row and one count for all the experts."""
         if len(self.counts) == matrices:
             return self
-        return Squares(self.sums.reshape(matrices, -1), np.repeat(self.counts, matrices))
+        return ActivationStats(self.sums.reshape(matrices, -1), np.repeat(self.counts, matrices))
 
 
 @dataclass
@@ -32,7 +32,7 @@ class Importance:
     chunk_size: int
     chunks: int = 0
     datasets: list[str] = field(default_factory=list)
-    tensors: dict[str, Squares] = field(default_factory=dict)
+    tensors: dict[str, ActivationStats] = field(default_factory=dict)
 
     def observe(
         self, name: str, shape: tuple[int, ...], inputs: NDArray[np.float32], experts: NDArray[np.intp] | None
@@ -40,7 +40,7 @@ class Importance:
         """Counts the rows that a weight is multiplied with. `experts` says which of its matrices each row meets."""
         if name not in self.tensors:
             matrices = 1 if experts is None else shape[0]
-            self.tensors[name] = Squares(np.zeros((matrices, shape[-1])), np.zeros(matrices))
+            self.tensors[name] = ActivationStats(np.zeros((matrices, shape[-1])), np.zeros(matrices))
         sums, counts = self.tensors[name]
         for matrix in [0] if experts is None else np.unique(experts).tolist():
             rows = inputs if experts is None else inputs[experts == matrix]
@@ -56,7 +56,7 @@ class Importance:
                 if ours.sums.size != theirs.sums.size or {len(ours.counts), len(theirs.counts)} - {1, matrices}:
                     raise ModelError(f"the importance matrices are of different models: they disagree about {name}")
                 ours, theirs = ours.divided(matrices), theirs.divided(matrices)
-                theirs = Squares(ours.sums + theirs.sums, ours.counts + theirs.counts)
+                theirs = ActivationStats(ours.sums + theirs.sums, ours.counts + theirs.counts)
             self.tensors[name] = theirs
         self.chunks += other.chunks
         self.datasets += other.datasets

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from forerun.errors import ModelError
 from forerun.formats.atomic import replacing
 from forerun.formats.gguf import GGUFFile
-from forerun.quantize.importance import Importance, Squares
+from forerun.quantize.importance import ActivationStats, Importance
 
 _SUMS, _COUNTS = ".in_sum2", ".counts"
 _KEYS = gguf.Keys.IMatrix
@@ -50,7 +50,7 @@ def _read_gguf(file: GGUFFile, chunk_size: int) -> Importance:
         plain = all(file.tensors[name + part].type.name == "F32" for part in (_SUMS, _COUNTS))
         if not plain or not sums.size or not counts.size or sums.size % counts.size:
             raise ModelError(f"{file.path}: the entry for {name!r:.80} is not a row of F32 sums for each count")
-        importance.tensors[name] = Squares(sums.reshape(counts.size, -1), counts)
+        importance.tensors[name] = ActivationStats(sums.reshape(counts.size, -1), counts)
     return importance
 
 
@@ -84,7 +84,7 @@ def _read_dat(path: Path, chunk_size: int) -> Importance:
         for _ in range(number(1)):
             name, chunks = take(number(1)).decode(errors="replace"), max(number(0), 1)
             sums = _widened(take(4 * number(1)))[None] * chunk_size  # the file has each mean times the chunks
-            importance.tensors[name] = Squares(sums, np.array([chunks * chunk_size], np.float64))
+            importance.tensors[name] = ActivationStats(sums, np.array([chunks * chunk_size], np.float64))
         if file.tell() < size:
             importance.chunks = number(0)
             importance.datasets = [os.fsdecode(text)] if (text := take(number(0))) else []

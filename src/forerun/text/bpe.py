@@ -7,7 +7,7 @@ from itertools import chain
 
 from forerun.errors import ModelError
 from forerun.text.library import encoder
-from forerun.text.splitting import RULES, WordSplitter
+from forerun.text.pretokenizer import RULES, PreTokenizer
 from forerun.text.vocabulary import SURROGATE, Vocabulary
 
 log = logging.getLogger(__name__)
@@ -36,7 +36,7 @@ class ByteLevelBpe:
             raise ModelError(f"{file.path}: unknown splitting rule {name!r:.40} in tokenizer.ggml.pre")
         self._rule = RULES[name or "default"]
         self.add_bos = self._rule.add_bos
-        self.words = WordSplitter(self._rule)
+        self.words = PreTokenizer(self._rule)
 
     def encode_word(self, word: str) -> list[int | None]:
         ids, control = self._vocabulary.ids, self._vocabulary.control

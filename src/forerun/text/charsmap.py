@@ -5,7 +5,7 @@ import numpy as np
 _BLOCK = 256  # a node's children lie within one block of units
 
 
-def is_sound(charsmap: bytes) -> bool:
+def is_valid_charsmap(charsmap: bytes) -> bool:
     """The format is a byte count, a double-array trie of that size, then replacements that each end with NUL."""
     size = int.from_bytes(charsmap[:4], "little")
     replacements = charsmap[4 + size :]

@@ -12,8 +12,8 @@ from forerun.errors import InputError
 from forerun.formats.gguf import GGUFFile
 from forerun.text.bpe import ByteLevelBpe
 from forerun.text.normalization import nfc
+from forerun.text.pretokenizer import RULES_WITH_NFC
 from forerun.text.specials import SpecialSplitter
-from forerun.text.splitting import RULES_WITH_NFC
 from forerun.text.spm import MergeListBpe, SentencePieceBpe
 from forerun.text.unigram import Unigram
 from forerun.text.vocabulary import Vocabulary

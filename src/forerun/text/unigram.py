@@ -8,7 +8,7 @@ import numpy as np
 from gguf import TokenType
 
 from forerun.errors import ModelError
-from forerun.text.charsmap import is_sound
+from forerun.text.charsmap import is_valid_charsmap
 from forerun.text.spm import UNKNOWN_PIECE, UNREACHABLE, load_processor, piece_bytes
 from forerun.text.vocabulary import Vocabulary
 
@@ -28,7 +28,7 @@ class Unigram:
         if not np.isfinite(self._scores).all():
             raise ModelError(f"{file.path}: the key tokenizer.ggml.scores holds a value that is not finite")
         self._charsmap = file.get("tokenizer.ggml.precompiled_charsmap", np.ndarray, np.empty(0)).tobytes()
-        if self._charsmap and not is_sound(self._charsmap):
+        if self._charsmap and not is_valid_charsmap(self._charsmap):
             raise ModelError(f"{file.path}: the key tokenizer.ggml.precompiled_charsmap is damaged")
         self._collapse = file.get("tokenizer.ggml.remove_extra_whitespaces", bool, False)
         # In llama.cpp, collapsing spaces leaves one before every word, the first included.

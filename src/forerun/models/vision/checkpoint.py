@@ -6,7 +6,7 @@ from numbers import Real
 from typing import ClassVar
 
 from forerun.errors import ModelError
-from forerun.models.lazy import Lazy
+from forerun.models.lazy import LazyTensor
 from forerun.models.settings import Config, Metadata, Settings
 
 # A module and its GGUF name. Within a layer, both leave out the layer.
@@ -75,6 +75,6 @@ class TowerCheckpoint:
             raise ModelError(f"unknown tensor {name:.200}: config.json describes a model without it")
         return ("" if parts["layer"] is None else f"v.blk.{parts['layer']}.") + found + parts["suffix"]
 
-    def convert(self, name: str, tensor: Lazy) -> dict[str, Lazy]:
+    def convert(self, name: str, tensor: LazyTensor) -> dict[str, LazyTensor]:
         """What a tensor becomes, which is given by its GGUF name."""
         return {name: tensor}

@@ -8,7 +8,7 @@ from forerun.formats.gguf import Tensor
 from forerun.graph import ops
 from forerun.graph.chunks import Kind
 from forerun.graph.ops import Floats, Op
-from forerun.models.lazy import Lazy
+from forerun.models.lazy import LazyTensor
 from forerun.models.settings import Metadata
 from forerun.models.vision.checkpoint import NAMES, TowerCheckpoint
 from forerun.models.vision.tower import Tower, View
@@ -25,7 +25,7 @@ class Gemma3Checkpoint(TowerCheckpoint):
         patches = self.settings.count("image_size") // self.settings.count("patch_size")
         return {"projector.scale_factor": patches // math.isqrt(self.outer.count("mm_tokens_per_image", 256))}
 
-    def convert(self, name: str, tensor: Lazy) -> dict[str, Lazy]:
+    def convert(self, name: str, tensor: LazyTensor) -> dict[str, LazyTensor]:
         return {name: tensor.map(lambda weight: weight + np.float32(1)) if name == _NORM else tensor}
 
 

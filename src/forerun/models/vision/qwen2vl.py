@@ -7,7 +7,7 @@ from typing import ClassVar
 import numpy as np
 
 from forerun.graph.ops import Op, Rotation
-from forerun.models.lazy import Lazy
+from forerun.models.lazy import LazyTensor
 from forerun.models.settings import Config, Metadata, Settings
 from forerun.models.vision.checkpoint import TowerCheckpoint
 from forerun.models.vision.tower import Tower, View
@@ -47,7 +47,7 @@ class Qwen2VlCheckpoint(TowerCheckpoint):
         self.settings.require("spatial_merge_size", 2)
         return {"spatial_merge_size": 2}
 
-    def convert(self, name: str, tensor: Lazy) -> dict[str, Lazy]:
+    def convert(self, name: str, tensor: LazyTensor) -> dict[str, LazyTensor]:
         if name == "v.patch_embd.weight":
             return {name: tensor.map(lambda run: run[:, :, 0]), _SECOND_HALF: tensor.map(lambda run: run[:, :, 1])}
         if "attn_qkv" in name and self.splits_attention:

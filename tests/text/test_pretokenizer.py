@@ -4,7 +4,7 @@ import pytest
 
 from forerun.convert.tokenizer_json import read_tokenizer_json
 from forerun.errors import ModelError
-from forerun.text.splitting import identify
+from forerun.text.pretokenizer import identify_rule
 
 LLAMA3 = (
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n]*"
@@ -35,7 +35,7 @@ def rule_of(tmp_path):
         model = description.get("model", {}) | {"vocab": {"any": 0, "thing": 1, "anything": 2}}
         (path := tmp_path / "tokenizer.json").write_text(json.dumps(description | {"model": model}))
         spec = read_tokenizer_json(path)
-        return identify(spec.normalizers, spec.pre_tokenizers, whole_words=spec.ignore_merges)
+        return identify_rule(spec.normalizers, spec.pre_tokenizers, whole_words=spec.ignore_merges)
 
     return read
 

@@ -8,7 +8,7 @@ from forerun.graph import ops
 from forerun.graph.ops import Function, Op
 from forerun.models.blocks import Architecture, Block
 from forerun.models.checkpoint import GELUS, Checkpoint, Names
-from forerun.models.lazy import Lazy
+from forerun.models.lazy import LazyTensor
 
 # The spelling of Megatron's descendants.
 MEGATRON_NAMES: Names = {
@@ -24,20 +24,20 @@ MEGATRON_NAMES: Names = {
 }
 
 
-class ClassicCheckpoint(Checkpoint):
+class GptStyleCheckpoint(Checkpoint):
     defaults = {"tie_word_embeddings": True}
     activations: ClassVar[tuple[str, ...]] = GELUS
     layer_norm = True
     grouped_qkv = False  # the checkpoint keeps each key head with its queries and value, where GGUF has queries first
 
-    def adapt(self, name: str, tensor: Lazy) -> Lazy:
+    def adapt(self, name: str, tensor: LazyTensor) -> LazyTensor:
         if not (self.grouped_qkv and name.startswith("attn_qkv.")):
             return tensor
         rows = np.arange(tensor.shape[0]).reshape(self.kv_heads, self.heads // self.kv_heads + 2, self.head_size)
         return tensor.take(np.r_[rows[:, :-2].ravel(), rows[:, -2].ravel(), rows[:, -1].ravel()])
 
 
-class Classic(Architecture):
+class GptStyle(Architecture):
     activation = Function("gelu")
 
     def embed(self) -> Op:

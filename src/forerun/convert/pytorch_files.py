@@ -26,7 +26,7 @@ def import_torch() -> Any:
     return torch
 
 
-class Pickles:
+class PyTorchFiles:
     """Keeps one file open. One from before PyTorch 1.6 is no zip archive and cannot be mapped, so it is read whole."""
 
     def __init__(self) -> None:

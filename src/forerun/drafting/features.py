@@ -4,9 +4,9 @@ import math
 from collections import defaultdict
 from collections.abc import Iterable
 
-from forerun.drafting.chances import Clues
-from forerun.drafting.matches import Matches, Text
-from forerun.drafting.recycling import Odds, Recycler
+from forerun.drafting.acceptance import Features
+from forerun.drafting.matches import Matches, MatchIndex
+from forerun.drafting.recycling import TokenRecycler, TopProbs
 from forerun.drafting.tiers import History
 
 _MATCH_NAMES = [f"match {length}" for length in (0, 1, 2, 3, 4, 4, 6, 6, *[8] * 4, *[12] * 12, 24)]
@@ -14,18 +14,18 @@ _RESUME_NAMES = [f"resume {turn:+}" for turn in (-2, -1, 0, 1, 2)]
 
 
 class DraftFeatures:
-    """Follows one request, and gives the clues for the token after any draft."""
+    """Follows one request, and gives the features for the token after any draft."""
 
-    def __init__(self, history: History, recycler: Recycler) -> None:
-        self.text, self._history, self._recycler = Text(), history, recycler
+    def __init__(self, history: History, recycler: TokenRecycler) -> None:
+        self.text, self._history, self._recycler = MatchIndex(), history, recycler
         self._prompt_length = 0
-        self._last_row: Odds = {}  # the row that the last token was drawn from
+        self._last_row: TopProbs = {}  # the row that the last token was drawn from
         self._rejected: list[int] = []  # the rest of the last draft, from the token that was wrong
-        self._rows_after: list[Odds] = []  # and the model's odds after each of those
+        self._rows_after: list[TopProbs] = []  # and the model's odds after each of those
         self._copying = 0.3  # how often, of late, the longest match has gone on
         self._lost = (0, 0, 0)  # the last long match that broke: where it stood, its length, and the text's length then
 
-    def observe(self, tokens: list[int], draft: list[int], accepted: int, rows: list[Odds]) -> None:
+    def observe(self, tokens: list[int], draft: list[int], accepted: int, rows: list[TopProbs]) -> None:
         """Takes in a step's new tokens, and all its rows: those after a wrong guess are still the model's opinion."""
         text, known = self.text, len(tokens) - accepted - 1
         self._history.extend(tokens[len(text.tokens) :])
@@ -41,33 +41,33 @@ class DraftFeatures:
         self._recycler.add((), rows[accepted])
         self._last_row, self._rejected, self._rows_after = rows[accepted], draft[accepted:], rows[accepted + 1 :]
 
-    def clues(self, draft: list[int], matches: Matches) -> Clues:
+    def for_next_token(self, draft: list[int], matches: Matches) -> Features:
         """`matches` are those of the text followed by `draft`."""
-        clues: Clues = defaultdict(list)
+        features: Features = defaultdict(list)
         previous, last = [*self.text.tokens[-2:], *draft[-2:]][-2:]
 
-        self._add_matches(clues, matches, last)
-        self._add_resumption(clues, len(draft))
+        self._add_matches(features, matches, last)
+        self._add_copy_resumption(features, len(draft))
         rows, odds = self._recycler.after((last,))
-        _add(clues, "recycled once" if rows == 1 else "recycled", odds.items())
-        _add(clues, "recycled pair", self._recycler.after((previous, last))[1].items())
+        _add(features, "recycled once" if rows == 1 else "recycled", odds.items())
+        _add(features, "recycled pair", self._recycler.after((previous, last))[1].items())
         if not rows:
-            _add(clues, "common", self._recycler.after(())[1].items())
-        self._add_rejected_rows(clues, draft, last)
+            _add(features, "common", self._recycler.after(())[1].items())
+        self._add_rejected_rows(features, draft, last)
         if not draft:
             # What the model passed over often comes next, and what follows those tokens may follow this one too.
             rivals = [(token, chance) for token, chance in self._last_row.items() if token != last]
-            _add(clues, "runner-up", rivals)
+            _add(features, "runner-up", rivals)
             for rival, chance in rivals[:3]:
-                _add(clues, "after a rival", list(self._recycler.after((rival,))[1].items())[:3], math.sqrt(chance))
+                _add(features, "after a rival", list(self._recycler.after((rival,))[1].items())[:3], math.sqrt(chance))
         dynamic, static = self._history.followers(draft)
         if dynamic:
-            clues[dynamic[0]].append((f"dynamic {dynamic[3]}", dynamic[1] / (dynamic[2] + 1)))
+            features[dynamic[0]].append((f"dynamic {dynamic[3]}", dynamic[1] / (dynamic[2] + 1)))
         if static:
-            _add(clues, "static", [(static[0], static[1] / (static[2] + 1))])
-        if last in clues:
-            clues[last].append(("stutter", 1.0))
-        return clues
+            _add(features, "static", [(static[0], static[1] / (static[2] + 1))])
+        if last in features:
+            features[last].append(("stutter", 1.0))
+        return features
 
     def _follow(self, token: int) -> None:
         text = self.text
@@ -79,7 +79,7 @@ class DraftFeatures:
                 self._lost = at, text.matches[at], len(text.tokens)
         text.extend([token])
 
-    def _add_matches(self, clues: Clues, matches: Matches, last: int) -> None:
+    def _add_matches(self, features: Features, matches: Matches, last: int) -> None:
         tokens = self.text.tokens
         best: dict[int, tuple[int, int]] = {}  # each follower's longest and latest match
         votes: defaultdict[int, int] = defaultdict(int)
@@ -93,7 +93,7 @@ class DraftFeatures:
         total += sum(votes.values())
         for rank, token in enumerate(ranked[:4]):
             length, at = best[token]
-            named = clues[token]
+            named = features[token]
             named.append((_MATCH_NAMES[min(length, 24)], 1.0))
             named.append(("match share", 2 * votes[token] / total))
             named.append(("match in output", 1.0) if at >= self._prompt_length else ("match in prompt", 1.0))
@@ -107,32 +107,32 @@ class DraftFeatures:
             if 0 <= at - self._lost[0] <= 12 and len(tokens) - self._lost[2] <= 12:
                 named.append(("match where the copy broke", min(self._lost[1], 16) / 8))
 
-    def _add_resumption(self, clues: Clues, drafted: int) -> None:
+    def _add_copy_resumption(self, features: Features, drafted: int) -> None:
         """After an edit, a copy goes on near where it broke."""
         tokens, (at, length, then) = self.text.tokens, self._lost
         if length and (since := len(tokens) + drafted - then) <= 3:
             for name, place in zip(_RESUME_NAMES, range(at + since - 2, at + since + 3), strict=True):
                 if at <= place < len(tokens):
-                    clues[tokens[place]].append((name, min(length, 16) / 8 / since))
+                    features[tokens[place]].append((name, min(length, 16) / 8 / since))
 
-    def _add_rejected_rows(self, clues: Clues, draft: list[int], last: int) -> None:
+    def _add_rejected_rows(self, features: Features, draft: list[int], last: int) -> None:
         """A wrong token is often a synonym of the right one, so the rows after it still tell something."""
         depth = len(draft)
         if depth < len(self._rows_after) and not (depth and self._rejected[depth] == last):
-            _add(clues, "after the wrong token" if depth == 0 else "further on", self._rows_after[depth].items())
+            _add(features, "after the wrong token" if depth == 0 else "further on", self._rows_after[depth].items())
             if depth == 0:
                 closeness = self._last_row.get(self._rejected[0], 0.0)
-                _add(clues, "after a near miss", self._rows_after[0].items(), math.sqrt(2 * closeness))
-                _add(clues, "the wrong token", [(self._rejected[0], 1.0)])
+                _add(features, "after a near miss", self._rows_after[0].items(), math.sqrt(2 * closeness))
+                _add(features, "the wrong token", [(self._rejected[0], 1.0)])
         for token, odds in zip(self._rejected, self._rows_after, strict=True):
             if token == last:
-                _add(clues, "rejected row", odds.items())
+                _add(features, "rejected row", odds.items())
                 break
 
 
-def _add(clues: Clues, name: str, odds: Iterable[tuple[int, float]], trust: float = 1.0) -> None:
+def _add(features: Features, name: str, odds: Iterable[tuple[int, float]], trust: float = 1.0) -> None:
     for token, chance in odds:
-        clues[token].append((name, trust * math.sqrt(chance)))
+        features[token].append((name, trust * math.sqrt(chance)))
 
 
 def _rarity(token: int) -> float:

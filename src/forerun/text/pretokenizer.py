@@ -1,7 +1,7 @@
 """The rules that cut a text into words before byte-level BPE, under their `tokenizer.ggml.pre` names.
 
 A rule is a list of patterns. Each cuts the pieces that the one before it left, at both ends of every match.
-The patterns are spelled as in the models' tokenizer.json files, so that `identify` can compare them.
+The patterns are spelled as in the models' tokenizer.json files, so that `identify_rule` can compare them.
 """
 
 import json
@@ -100,7 +100,7 @@ _NEAR_MATCHES = {
 }
 
 
-class WordSplitter:
+class PreTokenizer:
     def __init__(self, rule: Rule) -> None:
         import regex
 
@@ -117,7 +117,7 @@ class WordSplitter:
         return words
 
 
-def identify(normalizers: list[Step], steps: list[Step], *, whole_words: bool) -> str:
+def identify_rule(normalizers: list[Step], steps: list[Step], *, whole_words: bool) -> str:
     """The `tokenizer.ggml.pre` name of the rule that a byte-level BPE's normalizers and pre-tokenizers describe."""
     for step in normalizers:
         if step.get("type") != "NFC":

@@ -6,7 +6,7 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from forerun.convert import pickles
+from forerun.convert import pytorch_files
 from forerun.convert.folder import Weights
 from forerun.errors import ModelError
 
@@ -27,7 +27,7 @@ def take_tensors(folder):
 
 @pytest.mark.parametrize(("shards", "zipped"), [(1, True), (3, True), (2, False)])
 def test_bin_files_give_the_bytes_that_safetensors_give(llama, monkeypatch, shards, zipped):
-    monkeypatch.setattr(pickles, "_MAPPED_VALUES", 10_000)
+    monkeypatch.setattr(pytorch_files, "_MAPPED_VALUES", 10_000)
     tensors = {name: tensor.bfloat16() for name, tensor in take_tensors(llama).items()}
     save_file(tensors, llama.path / "model.safetensors")
     expected = llama.convert().path.read_bytes()

@@ -15,17 +15,17 @@ from typing import Any
 from prompts import spec_bench
 from speculation import BENCH_TOKENS, generate, load, new_drafter
 
-from forerun.drafting.chances import Chances, Clues
-from forerun.drafting.clues import DraftFeatures
+from forerun.drafting.acceptance import AcceptanceModel, Features
+from forerun.drafting.features import DraftFeatures
 from forerun.drafting.protocols import DraftSession
-from forerun.drafting.recycling import Recycler, likeliest
+from forerun.drafting.recycling import TokenRecycler, top_probs
 from forerun.drafting.tiers import Tiers
 from forerun.formats.gguf import GGUFFile
 from forerun.graph.ops import Floats
 from forerun.text import Tokenizer
 
 ROWS_AHEAD = 3  # drafted in every recorded step, whatever this machine's costs
-Example = tuple[Clues, int, int]  # with the true token, and its place in the draft
+Example = tuple[Features, int, int]  # with the true token, and its place in the draft
 
 
 class Recorder:
@@ -41,7 +41,7 @@ class Recorder:
         return [(token, 1.0) for token, _ in self._session.propose(tokens, min(limit, ROWS_AHEAD))]
 
     def observe(self, tokens: list[int], draft: list[int], accepted: int, logits: Floats) -> None:
-        self.steps.append((len(tokens), draft, accepted, [list(likeliest(row).items()) for row in logits]))
+        self.steps.append((len(tokens), draft, accepted, [list(top_probs(row).items()) for row in logits]))
         self._session.observe(tokens, draft, accepted, logits)
 
     def finish(self, tokens: list[int]) -> None:
@@ -58,29 +58,29 @@ def record(args: argparse.Namespace) -> None:
 
 
 def examples(request: dict[str, Any], tiers: Tiers) -> Iterator[Example]:
-    """Every position that a step decided, with the clues that it had at the time."""
+    """Every position that a step decided, with the features that it had at the time."""
     history, tokens = tiers.begin([]), request["tokens"]
-    features, known = DraftFeatures(history, Recycler()), 0
+    features, known = DraftFeatures(history, TokenRecycler()), 0
     for length, draft, accepted, rows in request["steps"]:
         matches = features.text.matches
         for at in range(known or length, length):
-            yield features.clues(tokens[known:at], matches), tokens[at], at - known
+            yield features.for_next_token(tokens[known:at], matches), tokens[at], at - known
             matches = features.text.advance(matches, tokens[at - 1], tokens[at])
         features.observe(tokens[:length], draft, accepted, [dict(row) for row in rows])
         known = length
     history.finish()
 
 
-def fit(training: list[Example]) -> Chances:
-    chances, shuffled = Chances({}), random.Random(0)
+def fit(training: list[Example]) -> AcceptanceModel:
+    chances, shuffled = AcceptanceModel({}), random.Random(0)
     for rate in 0.1, 0.1, 0.05, 0.03, 0.02, 0.01, 0.003:
-        for clues, truth, _ in shuffled.sample(training, len(training)):
-            chances.learn(clues, chances.of(clues), truth, rate)
+        for features, truth, _ in shuffled.sample(training, len(training)):
+            chances.learn(features, chances.of(features), truth, rate)
     return chances
 
 
-def report(name: str, chances: Chances, tested: list[Example]) -> None:
-    outcomes = [(chances.of(clues), truth) for clues, truth, _ in tested if clues]
+def report(name: str, chances: AcceptanceModel, tested: list[Example]) -> None:
+    outcomes = [(chances.of(features), truth) for features, truth, _ in tested if features]
     right = sum(max(odds, key=odds.__getitem__) == truth for odds, truth in outcomes) / len(tested)
     expected = sum(max(odds.values()) for odds, _ in outcomes) / len(tested)
     loss = -sum(math.log(odds.get(truth) or 1 - sum(odds.values())) for odds, truth in outcomes) / len(tested)

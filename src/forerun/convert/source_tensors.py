@@ -12,28 +12,28 @@ from forerun.convert.folder import Weights
 from forerun.errors import ModelError
 from forerun.graph.ops import Floats
 from forerun.models.checkpoint import Checkpoint
-from forerun.models.lazy import Lazy
+from forerun.models.lazy import LazyTensor
 
 _EXPERT = re.compile(r"(.*\.experts)\.(\d+)(\.\w+)\.weight")
 _FP4 = np.array([0, 0.5, 1, 1.5, 2, 3, 4, 6, 0, -0.5, -1, -1.5, -2, -3, -4, -6], np.float32)
 
 
-class Gathered(NamedTuple):
+class SourceTensor(NamedTuple):
     name: str
-    tensor: Lazy
+    tensor: LazyTensor
 
 
-def gather(weights: Weights, checkpoint: Checkpoint) -> Iterator[Gathered]:
+def source_tensors(weights: Weights, checkpoint: Checkpoint) -> Iterator[SourceTensor]:
     """Leaves out what is not the text model's."""
     stacks = defaultdict[tuple[str, str], list[str]](list)
     for name in weights.shapes:
         if expert := _EXPERT.fullmatch(name):
             stacks[expert[1], expert[3]].append(name)
         elif name.endswith("_blocks"):
-            yield Gathered(name.removesuffix("_blocks"), _mxfp4(weights, name))
+            yield SourceTensor(name.removesuffix("_blocks"), _mxfp4(weights, name))
         elif name.removesuffix("_scales") + "_blocks" not in weights.shapes and checkpoint.rename(name):
             weights.check(name)
-            yield Gathered(name, stored(weights, name))
+            yield SourceTensor(name, stored(weights, name))
     for (module, product), found in stacks.items():
         if not checkpoint.rename(module + product):
             continue
@@ -44,16 +44,16 @@ def gather(weights: Weights, checkpoint: Checkpoint) -> Iterator[Gathered]:
             if (shape := weights.shapes[name]) != weights.shapes[names[0]]:
                 raise ModelError(f"tensor {name} has shape {list(shape)}, unlike the first expert's")
             weights.check(name)
-        yield Gathered(module + product, Lazy.stack([stored(weights, name) for name in names]))
+        yield SourceTensor(module + product, LazyTensor.stack([stored(weights, name) for name in names]))
 
 
-def stored(weights: Weights, name: str) -> Lazy:
+def stored(weights: Weights, name: str) -> LazyTensor:
     if not (shape := weights.shapes[name]):
         raise ModelError(f"tensor {name} has shape [], which does not fit config.json")
-    return Lazy(shape, lambda rows: weights.read(name, *rows.indices(shape[0])[:2]))
+    return LazyTensor(shape, lambda rows: weights.read(name, *rows.indices(shape[0])[:2]))
 
 
-def _mxfp4(weights: Weights, name: str) -> Lazy:
+def _mxfp4(weights: Weights, name: str) -> LazyTensor:
     """As a checkpoint that is not quantised has them: (experts, inputs, outputs)."""
     scales_name = name.removesuffix("_blocks") + "_scales"
     if scales_name not in weights.shapes:
@@ -74,4 +74,4 @@ def _mxfp4(weights: Weights, name: str) -> Lazy:
             values *= np.exp2(scales.read(rows) - 127)[..., None]
         return values.reshape(-1, outputs, 32 * count).swapaxes(1, 2)
 
-    return Lazy((experts, 32 * count, outputs), read, GGMLQuantizationType.MXFP4)
+    return LazyTensor((experts, 32 * count, outputs), read, GGMLQuantizationType.MXFP4)
