@@ -114,6 +114,14 @@ def test_a_bom_line_ends_and_letter_case_change_nothing(tmp_path, end, encoding)
     assert saved == clean
 
 
+def test_standard_input_gives_the_results_of_a_file(batch, typed, tmp_path):
+    write(tmp_path / "in.jsonl", [chat(1), chat(2)])
+    batch()
+    typed((tmp_path / "in.jsonl").read_text())
+    batch("-i", "-", output="piped.jsonl")
+    assert answers(tmp_path / "piped.jsonl") == answers(tmp_path / "out.jsonl") != []
+
+
 def test_files_that_cannot_serve_are_refused_and_left_alone(batch, tmp_path):
     source, target = tmp_path / "in.jsonl", tmp_path / "out.jsonl"
     assert "no such file" in batch().stderr

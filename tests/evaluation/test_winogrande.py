@@ -10,7 +10,7 @@ ROWS = "0,The _ is deep.,Po,Alps,1\n1,The _ are high.,Po,Alps,2\n"
 @pytest.mark.parametrize(
     "text",
     [
-        ROWS.replace("1\n", "1.0\n").replace("2\n", "2.0\n"),
+        ROWS.replace("1\n", "1E+00\n").replace("2\n", "2.0\n"),
         ROWS.replace(",", ";").replace("2\n", "2,00\n"),
         "sep=,\n" + HEADER + ROWS,
         "sep=|\n" + ROWS.replace(",", "|"),

@@ -14,7 +14,7 @@ from forerun.evaluation.likelihood import Ending
 from forerun.text.tokens import common_length
 
 _COLUMNS = ("sentence", "option1", "option2", "answer")
-_ANSWER = re.compile(r"([12])(?:[.,]0*)?")  # pandas and spreadsheets write 2.0 or 2,0
+_ANSWER = re.compile(r"([12])(?:[.,]0*)?(?:[eE]\+?0+)?")  # pandas and spreadsheets write 2.0, 2,0 or 2E+00
 _SHORT_TAIL = 3
 
 
