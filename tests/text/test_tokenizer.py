@@ -163,6 +163,13 @@ def test_a_merge_that_makes_no_token_falls_back_to_bytes(build):
     assert spellings(build(bpe(["a b", "b c"], without=["ab"])), "abc") == ["a", "b", "c"]
 
 
+def test_a_merge_longer_than_every_token_does_not_crash_the_library(build):
+    merges = ["abcdefgh abcdefgh"]
+    assert build(bpe(merges, without=["abcdefgh" * 2], extra=["abcdefgh"], control=[])).encode("a") == [97]
+    with pytest.raises(ModelError, match="the merges are not valid"):
+        build(spm(["abcdefgh"], model="gemma4", merges=merges)).encode("a")
+
+
 def test_a_repeated_merge_keeps_its_first_rank(build):
     assert spellings(build(bpe(["a b", "b c", "a b"])), "abc") == ["ab", "c"]
 

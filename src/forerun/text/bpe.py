@@ -6,7 +6,7 @@ from functools import cached_property
 from itertools import chain
 
 from forerun.errors import ModelError
-from forerun.text.library import encoder
+from forerun.text.library import bpe_encoder
 from forerun.text.pretokenizer import RULES, PreTokenizer
 from forerun.text.vocabulary import SURROGATE, Vocabulary
 
@@ -55,19 +55,17 @@ class ByteLevelBpe:
 
     @cached_property
     def _merge(self) -> Callable[[str], list[str]]:
-        from tokenizers.models import BPE
-
         merges = merge_pairs(self._merges)
 
         def build(tokens: Iterable[str]) -> Callable[[str], list[str]]:
             # It has to know every byte, token or not: it would join the neighbours of one that it lacks.
             symbols = list(dict.fromkeys(chain(tokens, _LETTERS)))
-            encode = encoder(BPE(dict(zip(symbols, range(len(symbols)), strict=True)), merges))
+            encode = bpe_encoder(dict(zip(symbols, range(len(symbols)), strict=True)), merges)
             return lambda spelling: [symbols[index] for index in encode(spelling)]
 
         try:
             return build(self._vocabulary.tokens)
-        except Exception:  # the library has no error type of its own; here, a merge names something that is not a token
+        except ValueError:  # a merge names something that is not a token, or a token is not Unicode
             if SURROGATE.search("".join(self._merges)):
                 raise ModelError(f"{self._vocabulary.file.path}: tokenizer.ggml.merges is not valid UTF-8") from None
             return build(chain(*merges, map("".join, merges)))

@@ -1,7 +1,22 @@
-"""The one difference between `tokenizers` 0.x and 1.x that concerns us: 1.x compiles a tokenizer before it encodes."""
+"""Encoders from the `tokenizers` library, 0.x or 1.x. The latter compiles a tokenizer before it encodes."""
 
 from collections.abc import Callable
+from itertools import filterfalse
 from typing import Any
+
+
+def bpe_encoder(
+    ids: dict[str, int], merges: list[tuple[str, str]], *, byte_fallback: bool = False
+) -> Callable[[str], list[int]]:
+    """Raises ValueError if the library cannot use these tokens and merges."""
+    from tokenizers.models import BPE
+
+    for joined in filterfalse(ids.__contains__, map("".join, merges)):  # 0.23 panics at one longer than every token
+        raise ValueError(f"a merge makes {joined!r:.40}, which is not a token")
+    try:
+        return encoder(BPE(ids, merges, byte_fallback=byte_fallback))
+    except Exception as error:  # the library has no error type of its own
+        raise ValueError(str(error)) from None
 
 
 def encoder(model: Any, normalizer: Any = None, pre_tokenizer: Any = None) -> Callable[[str], list[int]]:

@@ -7,7 +7,7 @@ from typing import Any
 
 from forerun.errors import ModelError
 from forerun.text.bpe import merge_pairs
-from forerun.text.library import encoder
+from forerun.text.library import bpe_encoder
 from forerun.text.vocabulary import Vocabulary
 
 _BYTES = {f"<0x{byte:02X}>": bytes([byte]) for byte in range(256)}
@@ -71,12 +71,10 @@ class MergeListBpe(_CharacterBpe):
     @cached_property
     def _encode(self) -> Callable[[str], list[int]]:
         """A byte that the vocabulary lacks gets an id past its end."""
-        from tokenizers.models import BPE
-
         ids = {spelling: len(self._vocabulary) + byte[0] for spelling, byte in _BYTES.items()} | self._vocabulary.ids
         try:
-            return encoder(BPE(ids, merge_pairs(self._merges), byte_fallback=True))
-        except Exception as error:  # the library has no error type of its own
+            return bpe_encoder(ids, merge_pairs(self._merges), byte_fallback=True)
+        except ValueError as error:
             raise ModelError(f"{self._vocabulary.file.path}: the merges are not valid: {error!s:.200}") from None
 
 
