@@ -27,7 +27,7 @@ def test_two_workers_of_which_one_is_killed_give_the_results_of_one_process(fore
     with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True) as job:
         ready = (found for line in job.stderr if (found := re.match(r"worker (\d+)", line)))
         victim = psutil.Process(int(next(ready)[1]))
-        while job.poll() is None and not target.stat().st_size:
+        while job.poll() is None and not (target.exists() and target.stat().st_size):
             time.sleep(0.002)
         victim.kill()
         assert len(target.read_bytes().splitlines()) < 120
