@@ -4,8 +4,8 @@ import os
 from pathlib import Path
 
 from forerun.errors import ModelError
+from forerun.hub.listing import choose_projector
 from forerun.hub.names import local_path, missing, parse_name
-from forerun.hub.ready import choose_projector
 
 
 def resolve(name: str | os.PathLike[str]) -> Path:

@@ -14,8 +14,8 @@ from platformdirs import user_cache_path
 
 from forerun.errors import ModelError
 from forerun.formats.atomic import replacing
+from forerun.hub.listing import is_projector
 from forerun.hub.names import local_path, split_quant
-from forerun.hub.ready import is_projector
 
 log = logging.getLogger(__name__)
 

@@ -31,7 +31,9 @@ def missing(name: str) -> ModelError:
     if Path(name).name != name or name.lower().endswith(_ENDINGS):
         return ModelError(f"{name} does not exist")
     example = "such as HuggingFaceTB/SmolLM2-135M-Instruct; `forerun models` lists those that are cached"
-    return ModelError(f"{name} does not exist, and short names are not looked up: give a Hugging Face ORG/REPO, {example}")
+    return ModelError(
+        f"{name} does not exist, and short names are not looked up: give a Hugging Face ORG/REPO, {example}"
+    )
 
 
 def parse_name(name: str) -> tuple[Path | str, str | None]:

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 
 from forerun.errors import ModelError
 from forerun.hub.cache import SourceCache
-from forerun.hub.ready import GGUFListing, choose_projector
+from forerun.hub.listing import GGUFListing, choose_projector
 
 if TYPE_CHECKING:
     from forerun.hub.remote import Repository
