@@ -6,9 +6,9 @@ import zlib
 import numpy as np
 from xxhash import xxh3_64_intdigest
 
+from forerun.cache import saved
 from forerun.drafting import cache_files
-from forerun.engine import saved
-from forerun.graph.backend import pages_for
+from forerun.graph.layout import pages_for
 
 # Follows a model's header. These bytes are small, finite numbers in every weight type.
 WEIGHTS = np.random.default_rng(0).integers(0x20, 0x3D, 1 << 19, np.uint8).tobytes()
@@ -47,12 +47,21 @@ def state_outline(file: bytes) -> bytes:
 
 def _layout(data: bytes) -> tuple[int, int, int, int]:
     """The bytes of the head and of all pages, the number of recurrent states, and the bytes of one."""
-    data, head, states, state_bytes, chunks = data.ljust(128, b"\0"), saved._HEADER.size, 0, 0, 0
+    data, head, states, state_bytes, chunks, groups = data.ljust(128, b"\0"), saved._HEADER.size, 0, 0, 0, 0
     _, version, tokens, _, _, page_bytes = saved._HEADER.unpack_from(data)
     if version >= saved._WITH_STATES:
         states, state_bytes = saved._STATES.unpack_from(data, head)
         head += saved._STATES.size
     if version >= saved._WITH_CHUNKS:
-        [chunks] = saved._CHUNK_COUNT.unpack_from(data, head)
-        head += saved._CHUNK_COUNT.size
-    return head + 4 * tokens + chunks * saved._CHUNK.size, pages_for(tokens) * page_bytes, states, state_bytes
+        [chunks] = saved._COUNT.unpack_from(data, head)
+        head += saved._COUNT.size
+    if version >= saved._WITH_GROUPS:
+        [groups] = saved._COUNT.unpack_from(data, head)
+        head += saved._COUNT.size
+    pages, head = pages_for(tokens), head + 4 * tokens + chunks * saved._CHUNK.size
+    all_pages = pages * page_bytes
+    while groups and head + saved._GROUP.size <= len(data):
+        _, group_bytes = saved._GROUP.unpack_from(data, head)
+        groups, head = groups - 1, head + saved._GROUP.size + pages
+        all_pages += group_bytes * sum(map(bool, data[head - pages : head]))
+    return head, all_pages, states, state_bytes

@@ -12,7 +12,7 @@ import atheris  # type: ignore[import-untyped]
 
 with atheris.instrument_imports(include=["forerun"], enable_loader_override=False):
     from forerun import ForerunError, models
-    from forerun.backends import cpu
+    from forerun.backends import resources
     from fuzz import framing, headers, targets
 
     name, folder = sys.argv[1], Path(sys.argv[2])
@@ -40,7 +40,7 @@ def mutate(data: bytes, limit: int, seed: int) -> bytes:
 logging.disable()
 os.fsync = lambda _: None  # waiting for the disk would take most of the time of the targets that write
 # An encoder's pool is sized by free memory. The product only reserves it, but under ASan it is allocated.
-cpu.free_memory = lambda: 4 << 20  # type: ignore[attr-defined]
+resources.free_memory = lambda: 4 << 20  # type: ignore[attr-defined]
 warnings.simplefilter("ignore", RuntimeWarning)  # NumPy's, about numbers that are not finite
 atheris.Setup([sys.argv[0], *sys.argv[3:]], run, custom_mutator=mutate)
 atheris.Fuzz()

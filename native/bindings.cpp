@@ -10,6 +10,8 @@
 #include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
 
+#include <thread>
+
 #include "executor.h"
 #include "top_k.h"
 
@@ -129,16 +131,22 @@ void append_attention(Executor& e, int query, int layer, float scale, int window
     e.append("attention", attention(e.buffer(query), e.layer(layer), scoring, e.buffer(out)), reach == "span");
 }
 
-using SpanFields = std::tuple<int, int, std::vector<int>, int, int, int, Floats, int, int, std::vector<Place>>;
+using SpanFields = std::tuple<int, int, std::vector<PageTable>, int, int, int, Floats, int, int, std::vector<Place>>;
 
 void run(Executor& e, std::vector<int> tokens, const Vector& embeddings, std::vector<SpanFields> spans,
-         std::vector<int> outputs, bool hidden, const Array<float>& logits) {
-    Batch batch{std::move(tokens), span(embeddings), {}, std::move(outputs), hidden};
+         std::vector<int> outputs, const nb::list& arrays) {
+    Batch batch{std::move(tokens), span(embeddings), {}, std::move(outputs)};
+    std::vector<Array<float>> held;
+    std::vector<std::span<float>> results;
+    for (const nb::handle array : arrays) {
+        results.push_back(array.is_none() ? std::span<float>()
+                                          : span(held.emplace_back(nb::cast<Array<float>>(array, false))));
+    }
     for (SpanFields& fields : spans) {
         batch.spans.push_back(std::apply([](auto&... field) { return Span{std::move(field)...}; }, fields));
     }
     const Unlocked unlocked;
-    e.run(batch, span(logits));
+    e.run(batch, results);
 }
 
 }  // namespace
@@ -163,8 +171,11 @@ NB_MODULE(_native, m) {
         return top_k(span(values), k);
     });
 
+    nb::class_<ThreadPool>(m, "ThreadPool").def(nb::init<int>()).def_prop_ro("size", &ThreadPool::size);
+    m.def("discard", [](const Array<uint8_t>& bytes) { Mapping::discard(span(bytes)); }, nb::arg().noconvert());
+
     nb::class_<Executor>(m, "Executor")
-        .def(nb::init<std::string_view, int, int, int>())
+        .def(nb::init<std::string_view, ThreadPool&, int, int, int>(), nb::keep_alive<1, 3>())
         .def("buffer", &Executor::add_buffer)
         .def("packed_matrix",
              [](Executor& e, int type, int outputs, int inputs, const Array<const uint8_t>& data) {
@@ -201,6 +212,7 @@ NB_MODULE(_native, m) {
              [](Executor& e, int x, int turns, int head_size, bool interleaved, int out) {
                  e.append("rope", rope(e.buffer(x), e.buffer(turns), head_size, interleaved, e.buffer(out)));
              })
+        .def("group", &Executor::add_group)
         .def("store", &Executor::append_store)
         .def("attention", append_attention, nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg().none(),
              nb::arg().none(), nb::arg(), nb::arg().none(), nb::arg())
@@ -216,8 +228,8 @@ NB_MODULE(_native, m) {
                          int out) { e.append("blend", blend(e.buffer(x), e.buffer(routes), e.buffer(out))); })
         .def("convolution",
              [](Executor& e, int x, const Vector& weights, int out) {
-                 e.append_recurrent("convolution", [&](size_t& bytes) {
-                     return convolution(e.buffer(x), copy(weights), e.buffer(out), bytes);
+                 e.append_recurrent("convolution", [&](StateLayout& state) {
+                     return convolution(e.buffer(x), copy(weights), e.buffer(out), state);
                  });
              })
         .def("delta_rule",
@@ -225,8 +237,8 @@ NB_MODULE(_native, m) {
                 int out) {
                  const DeltaInputs in{e.buffer(query), e.buffer(key), e.buffer(value), e.buffer(step),
                                       e.buffer(strength)};
-                 e.append_recurrent("delta rule", [&](size_t& bytes) {
-                     return delta_rule(in, copy(rates), key_size, e.buffer(out), bytes);
+                 e.append_recurrent("delta rule", [&](StateLayout& state) {
+                     return delta_rule(in, copy(rates), key_size, e.buffer(out), state);
                  });
              })
         .def("add", [](Executor& e, int left, int right,
@@ -241,11 +253,11 @@ NB_MODULE(_native, m) {
                            int out) { e.append("columns", columns(e.buffer(x), first, size, period, e.buffer(out))); })
         .def("call", append_call, nb::arg(), nb::arg(), nb::arg().none())
         .def("select_outputs", &Executor::select_outputs)
-        .def("hidden", &Executor::append_hidden)
-        .def_prop_ro("page_bytes", &Executor::page_bytes)
+        .def("result", &Executor::append_result)
+        .def("page_bytes", &Executor::page_bytes)
         .def_prop_ro("state_bytes", &Executor::state_bytes)
         .def("allocate", &Executor::allocate)
-        .def("run", run, nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg().noconvert())
+        .def("run", run)
         .def("write_cells",
              [](Executor& e, const std::vector<int>& pages, int start, const Vector& rows) {
                  const Unlocked unlocked;
@@ -255,9 +267,20 @@ NB_MODULE(_native, m) {
         .def("use_threads", &Executor::use_threads)
         .def("copy_state", &Executor::copy_state, nb::call_guard<Unlocked>())
         .def(
-            "page", [](Executor& e, int index) { return view(e.page(index)); }, nb::rv_policy::reference_internal)
+            "page", [](Executor& e, int group, int index) { return view(e.page(group, index)); },
+            nb::rv_policy::reference_internal)
         .def(
             "state", [](Executor& e, int slot) { return view(e.state(slot)); }, nb::rv_policy::reference_internal)
+        .def(
+            "read_page",
+            [](Executor& e, int group, int index, int cells, const Array<uint8_t>& out) {
+                e.read_page(group, index, cells, span(out));
+            },
+            nb::arg(), nb::arg(), nb::arg(), nb::arg().noconvert())
+        .def(
+            "read_state",
+            [](Executor& e, int slot, int rows, const Array<uint8_t>& out) { e.read_state(slot, rows, span(out)); },
+            nb::arg(), nb::arg(), nb::arg().noconvert())
         .def("move_cells",
              [](Executor& e, int layer, const Vector& frequencies, bool interleaved, const std::vector<int>& pages,
                 int source, int target, const std::vector<int>& deltas) {

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <chrono>
+#include <limits>
 #include <utility>
 
 namespace forerun {
@@ -20,9 +21,9 @@ Mapping pool_of(int count, size_t bytes) {
 
 }  // namespace
 
-Executor::Executor(std::string_view kernel_set_name, int threads, int max_rows, int spin_microseconds)
-    : step_{kernel_set(kernel_set_name), ThreadPool(within(threads, 1024, "threads must be from 1 to 1024"),
-                                                    std::chrono::microseconds(spin_microseconds))},
+Executor::Executor(std::string_view kernel_set_name, ThreadPool& pool, int threads, int max_rows, int spin_microseconds)
+    : step_{kernel_set(kernel_set_name), Team(pool, within(threads, 1024, "threads must be from 1 to 1024"),
+                                              std::chrono::microseconds(spin_microseconds))},
       max_rows_(within(max_rows, 65536, "a step must hold from 1 to 65536 tokens")) {}
 
 int Executor::add_buffer(int width) {
@@ -51,14 +52,27 @@ void Executor::append(std::string name, Operation operation, bool needs_all_rows
     program_.push_back({std::move(name), std::move(operation)});
 }
 
+int Executor::add_group(int window) {
+    require(slot_count_ == 0, "the pools are already allocated");
+    step_.groups.push_back({within(window, std::numeric_limits<int>::max(), "a window does not fit")});
+    return static_cast<int>(step_.groups.size()) - 1;
+}
+
+const PageGroup& Executor::group(int id) const {
+    require(id >= 0 && id < std::ssize(step_.groups), "no such group of pages");
+    return step_.groups[id];
+}
+
 int Executor::append_store(int key, int value, int head_size, std::string_view key_type, std::string_view value_type,
-                           bool kept) {
-    require(page_count_ == 0, "the pools are already allocated");
+                           bool kept, int group_id) {
+    require(slot_count_ == 0, "the pools are already allocated");
     const int heads = buffer(key).width / within(head_size, kLargestSize, "attention's heads do not fit");
-    const Layer added{&cache_kernels(key_type), &cache_kernels(value_type), heads, head_size,
-                      kept ? step_.page_bytes : 0};
+    const int window = group(group_id).window;
+    size_t& page_bytes = step_.groups[group_id].page_bytes;
+    const Layer added{&cache_kernels(key_type), &cache_kernels(value_type), heads, head_size, group_id, window,
+                      kept ? page_bytes : 0};
     append("attention", store_cells(buffer(key), buffer(value), added), true);
-    step_.page_bytes = std::max(step_.page_bytes, added.offset + heads * added.head_bytes());
+    page_bytes = std::max(page_bytes, added.offset + heads * added.head_bytes());
     layers_.push_back(added);
     return static_cast<int>(layers_.size()) - 1;
 }
@@ -68,9 +82,9 @@ const Layer& Executor::layer(int id) const {
     return layers_[id];
 }
 
-void Executor::append_recurrent(std::string name, const std::function<Operation(size_t&)>& make) {
-    require(page_count_ == 0, "the pools are already allocated");
-    append(std::move(name), make(step_.state_bytes), true);
+void Executor::append_recurrent(std::string name, const std::function<Operation(StateLayout&)>& make) {
+    require(slot_count_ == 0, "the pools are already allocated");
+    append(std::move(name), make(step_.state), true);
 }
 
 int Executor::select_outputs(const std::vector<int>& ids, int vocab_size) {
@@ -82,24 +96,26 @@ int Executor::select_outputs(const std::vector<int>& ids, int vocab_size) {
     return static_cast<int>(buffers_.size()) - 1;
 }
 
-void Executor::append_hidden(int id) {
-    require(logits_ && !hidden_ && &buffer(id) != logits_,
-            "the hidden state lies between the selection and the logits");
-    hidden_ = &buffer(id);
-    append("select outputs", [this](Step& step) {
-        if (!step.batch->hidden) return;
-        for (size_t row = 0; row < step.batch->outputs.size(); ++row)
-            std::copy_n(hidden_->row(static_cast<int>(row)), hidden_->width, logits_->data + row * hidden_->width);
-        step.rows = 0;
+void Executor::append_result(int id) {
+    const Buffer* rows = &buffer(id);
+    require(logits_ && rows != logits_, "a result lies between the selection and the logits");
+    append("select outputs", [this, rows, number = results_.size()](Step& step) {
+        for (int row = 0; !wanted_[number].empty() && row < step.rows; ++row)
+            std::copy_n(rows->row(row), rows->width, wanted_[number].data() + static_cast<size_t>(row) * rows->width);
+        if (std::ranges::all_of(wanted_.subspan(number + 1), [](auto later) { return later.empty(); })) step.rows = 0;
     });
+    results_.push_back(rows);
 }
 
-void Executor::allocate(int pages, int slots) {
+void Executor::allocate(const std::vector<int>& pages, int slots) {
     const std::lock_guard lock(running_);
-    require(page_count_ == 0, "the pools are already allocated");
-    step_.kv_pool = pool_of(pages, step_.page_bytes);
-    step_.state_pool = pool_of(slots, step_.state_bytes);
-    page_count_ = pages;
+    require(slot_count_ == 0, "the pools are already allocated");
+    require(pages.size() == step_.groups.size(), "each group needs a count of pages");
+    for (auto count = pages.begin(); PageGroup& group : step_.groups) {
+        group.pool = pool_of(*count, group.page_bytes);
+        group.page_count = *count++;
+    }
+    step_.state_pool = pool_of(slots, step_.state.bytes);
     slot_count_ = slots;
 }
 
@@ -119,14 +135,19 @@ void Executor::check(const Span& span) const {
     for (const Place& place : span.places) require(std::ranges::min(place) >= 0, "a span's positions are out of range");
     require(span.source >= 0 && span.source <= span.start && span.sight <= kLargestSize,
             "a span's reach is out of range");
-    require(std::ssize(span.pages) >= divide_up(std::max(span.start + span.rows, span.sight), kPageTokens),
-            "a span has too few pages");
-    for (const int page : span.pages) require(page >= 0 && page < page_count_, "a page is outside the pool");
+    require(span.tables.size() == step_.groups.size(), "a span needs a table of pages for each group");
+    const int end = divide_up(std::max(span.start + span.rows, span.sight), kPageTokens);
+    for (auto pages = span.tables.begin(); const PageGroup& group : step_.groups) {
+        require(std::ssize(*pages) >= end, "a span has too few pages");
+        const int first = group.window ? std::max(span.start + 1 - group.window, 0) / kPageTokens : 0;
+        for (const int page : std::span(*pages++).subspan(first, end - first))
+            require(page >= 0 && page < group.page_count, "a page is outside the pool");
+    }
     require(span.slot >= 0 && span.slot < slot_count_, "a state is outside the pool");
     require(span.replay >= 0 && span.replay <= std::min(span.start, kLoggedRows), "a span replays too many rows");
 }
 
-void Executor::check(const Batch& batch, size_t logits) const {
+void Executor::check(const Batch& batch, const std::vector<std::span<float>>& results) const {
     require(logits_, "the program is not complete");
     require(!batch.tokens.empty() && std::ssize(batch.tokens) <= max_rows_, "a step has no rows, or too many");
     int64_t rows = 0;
@@ -138,15 +159,24 @@ void Executor::check(const Batch& batch, size_t logits) const {
     for (int previous = -1; const int row : batch.outputs) {
         require(row > std::exchange(previous, row) && row < rows, "output rows are out of range or order");
     }
-    require(!batch.hidden || hidden_, "the program has no hidden state");
-    require(logits == batch.outputs.size() * (batch.hidden ? hidden_ : logits_)->width,
-            "the logits have the wrong size");
+    require(results.size() == results_.size() + 1, "the results have the wrong size");
+    for (size_t number = 0; number < results.size(); ++number) {
+        const size_t width = (number < results_.size() ? results_[number] : logits_)->width;
+        require(results[number].empty() || results[number].size() == batch.outputs.size() * width,
+                "the results have the wrong size");
+    }
+    require(batch.outputs.empty() || std::ranges::any_of(results, [](auto one) { return !one.empty(); }),
+            "the results have the wrong size");
 }
 
-void Executor::run(const Batch& batch, std::span<float> logits) {
+void Executor::run(const Batch& batch, const std::vector<std::span<float>>& results) {
     const std::lock_guard lock(running_);
-    check(batch, logits.size());
-    logits_->data = logits.data();
+    check(batch, results);
+    const Team::Busy busy(step_.team);
+    wanted_ = results;
+    // Logits that nobody wants are not touched, unless they are computed together with a result that is wanted.
+    if (results.back().empty()) unwanted_logits_.reserve(batch.outputs.size() * logits_->width * sizeof(float));
+    logits_->data = results.back().empty() ? unwanted_logits_.data<float>() : results.back().data();
     step_.batch = &batch;
     step_.rows = static_cast<int>(batch.tokens.size());
     step_.spans = batch.spans;
@@ -161,12 +191,12 @@ void Executor::run(const Batch& batch, std::span<float> logits) {
     }
 }
 
-void Executor::write_cells(const std::vector<int>& pages, int start, std::span<const float> rows) {
+void Executor::write_cells(const PageTable& pages, int start, std::span<const float> rows) {
     const std::lock_guard lock(running_);
     size_t width = 0;
     for (const Layer& layer : layers_) width += size_t{2} * layer.heads * layer.head_size;
     require(width && rows.size() % width == 0 && rows.size() / width <= kLargestSize, "the cells have the wrong size");
-    const Span span{start, static_cast<int>(rows.size() / width), pages};
+    const Span span{start, static_cast<int>(rows.size() / width), {pages}};
     check(span);
     step_.spans = {&span, 1};
     float* next = const_cast<float*>(rows.data());
@@ -180,36 +210,51 @@ void Executor::write_cells(const std::vector<int>& pages, int start, std::span<c
 
 void Executor::use_threads(int count) {
     const std::lock_guard lock(running_);
-    step_.pool.use(within(count, step_.pool.size(), "the executor has fewer threads"));
+    step_.team.use(within(count, step_.team.size(), "the executor has fewer threads"));
 }
 
-std::span<uint8_t> Executor::page(int index) {
-    require(index >= 0 && index < page_count_, "a page is outside the pool");
-    return {step_.kv_pool.data() + index * step_.page_bytes, step_.page_bytes};
+std::span<uint8_t> Executor::page(int id, int index) {
+    const PageGroup& pages = group(id);
+    require(index >= 0 && index < pages.page_count, "a page is outside the pool");
+    return {pages.page(index), pages.page_bytes};
 }
 
 std::span<uint8_t> Executor::state(int slot) {
     require(slot >= 0 && slot < slot_count_, "a state is outside the pool");
-    return {step_.state_pool.data() + slot * step_.state_bytes, step_.state_bytes};
+    return {step_.state_pool.data() + slot * step_.state.bytes, step_.state.bytes};
 }
 
-void Executor::move_cells(int id, const Rotation& rotation, const std::vector<int>& pages, int source, int target,
+void Executor::read_page(int id, int index, int cells, std::span<uint8_t> out) {
+    require(out.size() == page(id, index).size() && cells >= 0, "a page's copy has the wrong size");
+    std::ranges::copy(page(id, index), out.begin());
+    for (const Layer& layer : layers_) {
+        if (layer.group == id && cells < kPageTokens) clear_cells(layer, out.data(), cells);
+    }
+}
+
+void Executor::read_state(int slot, int rows, std::span<uint8_t> out) {
+    require(out.size() == state(slot).size() && rows >= 0 && rows <= kLoggedRows, "a state's copy has the wrong size");
+    std::ranges::copy(state(slot), out.begin());
+    for (const StateLayout::Log& log : step_.state.logs)
+        std::fill(out.begin() + log.offset + rows * log.row_bytes, out.begin() + log.end, 0);
+}
+
+void Executor::move_cells(int id, const Rotation& rotation, const PageTable& pages, int source, int target,
                           const std::vector<int>& deltas) {
     const std::lock_guard lock(running_);
     require(pages.size() <= kLargestSize, "too many pages");
-    for (const int index : pages) page(index);
     forerun::move_cells(step_, layer(id), rotation, pages, source, target, deltas);
 }
 
-void Executor::copy_page(int source, int target) { copy(page(source), page(target)); }
+void Executor::copy_page(int id, int source, int target) { copy(page(id, source), page(id, target)); }
 
 void Executor::copy_state(int source, int target) { copy(state(source), state(target)); }
 
 void Executor::copy(std::span<const uint8_t> from, std::span<uint8_t> to) {
     const std::lock_guard lock(running_);
     require(from.empty() || from.data() != to.data(), "cannot copy a page or a state to itself");
-    const size_t parts = step_.pool.size();
-    step_.pool.run(step_.pool.size(), [&](int part, int) {
+    const size_t parts = step_.team.size();
+    step_.team.run(step_.team.size(), [&](int part, int) {
         const size_t begin = from.size() * part / parts, end = from.size() * (part + 1) / parts;
         std::copy(from.begin() + begin, from.begin() + end, to.begin() + begin);
     });
@@ -224,7 +269,8 @@ std::map<std::string, double> Executor::take_profile() {
 
 MachineLimits Executor::measure_limits() {
     const std::lock_guard lock(running_);
-    return forerun::measure_limits(step_.kernels, step_.pool);
+    const Team::Busy busy(step_.team);
+    return forerun::measure_limits(step_.kernels, step_.team);
 }
 
 }  // namespace forerun

@@ -16,7 +16,8 @@ namespace forerun {
 
 class Executor {
   public:
-    Executor(std::string_view kernel_set_name, int threads, int max_rows, int spin_microseconds = 500);
+    Executor(std::string_view kernel_set_name, ThreadPool& pool, int threads, int max_rows,
+             int spin_microseconds = 500);
 
     // Building. Buffers and matrices are named by number, and live as long as the executor.
     int add_buffer(int width);
@@ -26,31 +27,35 @@ class Executor {
     const Matrix& matrix(int id) const { return matrices_.at(id); }
     // An operation that needs the batch's tokens must say so: it cannot follow `select_outputs`.
     void append(std::string name, Operation operation, bool needs_all_rows = false);
-    // Stores keys and values in a new layer of the pages, and returns its number. Layers whose cells are not `kept`
-    // for later steps all take the same bytes.
+    int add_group(int window);  // group 0, which has no window, is there from the start
+    // Stores keys and values in a new layer of a group's pages, and returns its number. Layers whose cells are not
+    // `kept` for later steps all take the same bytes.
     int append_store(int key, int value, int head_size, std::string_view key_type, std::string_view value_type,
-                     bool kept = true);
+                     bool kept = true, int group = 0);
     const Layer& layer(int id) const;
-    // `make` is given the size of a recurrent state so far, and adds its own.
-    void append_recurrent(std::string name, const std::function<Operation(size_t&)>& make);
+    // `make` is given the layout of a recurrent state so far, and adds its own.
+    void append_recurrent(std::string name, const std::function<Operation(StateLayout&)>& make);
     // Returns the buffer of the logits, which is the caller's array during a run.
     int select_outputs(const std::vector<int>& buffers, int vocab_size);
-    // A batch that wants the hidden state ends here, with this buffer's rows in place of the logits.
-    void append_hidden(int id);
-    size_t page_bytes() const { return step_.page_bytes; }
-    size_t state_bytes() const { return step_.state_bytes; }
-    void allocate(int pages, int slots);
+    // Makes this buffer's rows a further result of a step. Results are numbered in this order, and the logits last.
+    void append_result(int id);
+    size_t page_bytes(int group) const { return this->group(group).page_bytes; }
+    size_t state_bytes() const { return step_.state.bytes; }
+    void allocate(const std::vector<int>& pages, int slots);  // a count of pages for each group
 
-    // Running.
-    void run(const Batch& batch, std::span<float> logits);
+    // Running. A result that is left empty is not wanted, and the step ends after the last one that is.
+    void run(const Batch& batch, const std::vector<std::span<float>>& results);
     // Stores rows that hold the key and then the value of each layer in turn.
-    void write_cells(const std::vector<int>& pages, int start, std::span<const float> rows);
+    void write_cells(const PageTable& pages, int start, std::span<const float> rows);
     void use_threads(int count);  // of those that it was made with
-    void copy_page(int source, int target);
+    void copy_page(int group, int source, int target);
     void copy_state(int source, int target);
-    std::span<uint8_t> page(int index);
+    std::span<uint8_t> page(int group, int index);
     std::span<uint8_t> state(int slot);
-    void move_cells(int layer, const Rotation& rotation, const std::vector<int>& pages, int source, int target,
+    // Copies in which all but the first `cells` cells, or the first `rows` logged rows, are zero.
+    void read_page(int group, int index, int cells, std::span<uint8_t> out);
+    void read_state(int slot, int rows, std::span<uint8_t> out);
+    void move_cells(int layer, const Rotation& rotation, const PageTable& pages, int source, int target,
                     const std::vector<int>& deltas);
     std::map<std::string, double> take_profile();  // seconds by operation name, since the last call
     MachineLimits measure_limits();
@@ -63,19 +68,23 @@ class Executor {
     };
 
     void check(const Span& span) const;
-    void check(const Batch& batch, size_t logits) const;
+    void check(const Batch& batch, const std::vector<std::span<float>>& results) const;
+    const PageGroup& group(int id) const;
     void copy(std::span<const uint8_t> from, std::span<uint8_t> to);
     const CacheKernels& cache_kernels(std::string_view name) const;
 
     std::mutex running_;
     Step step_;
-    int max_rows_, page_count_ = 0, slot_count_ = 0;
+    int max_rows_, slot_count_ = 0;
     Arena weights_, activations_;
     std::deque<Buffer> buffers_;  // a deque, because operations refer to the elements
     std::deque<Matrix> matrices_;
     std::vector<Entry> program_;
     std::vector<Layer> layers_;
-    Buffer *logits_ = nullptr, *hidden_ = nullptr;
+    Buffer* logits_ = nullptr;
+    Mapping unwanted_logits_;
+    std::vector<const Buffer*> results_;        // but for the logits
+    std::span<const std::span<float>> wanted_;  // of the step in progress
 };
 
 }  // namespace forerun

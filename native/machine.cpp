@@ -66,19 +66,19 @@ double median_seconds(auto work) {
 
 }  // namespace
 
-MachineLimits measure_limits(const KernelSet& kernels, ThreadPool& pool) {
+MachineLimits measure_limits(const KernelSet& kernels, Team& team) {
     constexpr int kParts = 1024;
     constexpr size_t kPartBytes = 1 << 20;  // together, far more than any cache
     const Mapping memory(kParts * kPartBytes);
     const auto part = [&](int index) { return memory.data() + index * kPartBytes; };
-    pool.run(kParts, [&](int index, int) { std::memset(part(index), 1, kPartBytes); });
+    team.run(kParts, [&](int index, int) { std::memset(part(index), 1, kPartBytes); });
     const double reading = median_seconds(
-        [&] { pool.run(kParts, [&](int index, int) { kernels.probe_reads(part(index), kPartBytes); }); });
+        [&] { team.run(kParts, [&](int index, int) { kernels.probe_reads(part(index), kPartBytes); }); });
 
     constexpr int kRounds = 100'000;
-    const int tasks = 64 * pool.size();
+    const int tasks = 64 * team.size();
     const double multiplying =
-        median_seconds([&] { pool.run(tasks, [&](int, int) { kernels.probe_multiplies(kRounds); }); });
+        median_seconds([&] { team.run(tasks, [&](int, int) { kernels.probe_multiplies(kRounds); }); });
     return {static_cast<double>(memory.size()) / reading, tasks * kernels.probe_multiplies(kRounds) / multiplying};
 }
 

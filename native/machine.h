@@ -20,6 +20,6 @@ struct MachineLimits {
     double multiply_adds_per_second;  // of 8-bit integers
 };
 
-MachineLimits measure_limits(const KernelSet& kernels, ThreadPool& pool);
+MachineLimits measure_limits(const KernelSet& kernels, Team& team);
 
 }  // namespace forerun

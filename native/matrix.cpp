@@ -15,7 +15,7 @@ Matrix::Matrix(Step& step, int type, int outputs, int inputs, std::span<const ui
     require(source.size() == panel_bytes() / kPanel * outputs, "a matrix's bytes do not match its shape");
     if (!arena) return;
     packed_ = arena->allocate(panel_count() * panel_bytes());
-    step.pool.run(panel_count(), [&](int panel, int) { pack(panel, packed_ + panel * panel_bytes()); });
+    step.team.run(panel_count(), [&](int panel, int) { pack(panel, packed_ + panel * panel_bytes()); });
 }
 
 const uint8_t* Matrix::panels(int first, int count, uint8_t* scratch) const {

@@ -4,6 +4,7 @@
 #include <windows.h>
 #else
 #include <sys/mman.h>
+#include <unistd.h>
 #endif
 
 #include <algorithm>
@@ -55,6 +56,24 @@ Mapping::Mapping(size_t bytes) : size_(bytes) {
 #endif
 }
 #endif
+
+void Mapping::discard(std::span<uint8_t> bytes) {
+#ifdef _WIN32
+    const size_t unit = 4096;
+#else
+    const size_t unit = sysconf(_SC_PAGESIZE);
+#endif
+    const uintptr_t start = reinterpret_cast<uintptr_t>(bytes.data());
+    const uintptr_t first = align_up(start, unit), end = (start + bytes.size()) / unit * unit;
+    if (first >= end) return;
+#if defined(_WIN32)
+    VirtualAlloc(reinterpret_cast<void*>(first), end - first, MEM_RESET, PAGE_READWRITE);
+#elif defined(__APPLE__)
+    madvise(reinterpret_cast<void*>(first), end - first, MADV_FREE);
+#else
+    madvise(reinterpret_cast<void*>(first), end - first, MADV_DONTNEED);
+#endif
+}
 
 uint8_t* Arena::allocate(size_t bytes) {
     if (chunks_.empty() || used_ + bytes > chunks_.back().size()) {

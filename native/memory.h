@@ -4,6 +4,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <memory>
+#include <span>
 #include <vector>
 
 namespace forerun {
@@ -28,6 +29,9 @@ class Mapping {
     void reserve(size_t bytes) {
         if (bytes > size_) *this = Mapping(bytes + size_ / 2);
     }
+
+    // Gives the system back the memory of these bytes, whose contents may be lost.
+    static void discard(std::span<uint8_t> bytes);
 
   private:
     std::shared_ptr<void> owner_;

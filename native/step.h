@@ -23,18 +23,30 @@ inline void require(bool condition, const char* otherwise) {
 inline constexpr int kParts = 3;
 using Place = std::array<int, kParts>;
 
+// Layers whose pages are kept and freed together. The first group sees all tokens.
+struct PageGroup {
+    int window = 0;  // how many tokens its layers see; 0 for all
+    size_t page_bytes = 0;
+    int page_count = 0;
+    Mapping pool{};  // [page_count][page_bytes]
+
+    uint8_t* page(int index) const { return pool.data() + index * page_bytes; }
+};
+
+using PageTable = std::vector<int>;
+
 // Consecutive rows of a step that continue one sequence.
 struct Span {
     int start;  // the first row's index in the sequence
     int rows;
-    std::vector<int> pages;       // all the sequence's, through the last row's
-    int lag = 0;                  // how far positions are behind indices
-    int slot = 0;                 // of the sequence's recurrent state
-    int replay = 0;               // how many of that state's logged rows come before this span
-    std::vector<float> scales{};  // of the adapters, or empty for the usual ones
-    int sight = 0;                // each row sees all tokens before this index, even those that follow it
-    int source = 0;               // how many of the sequence's first cells are an encoder's
-    std::vector<Place> places{};  // each row's position, or empty if they follow from `start` and `lag`
+    std::vector<PageTable> tables;  // for each group, through the last row's page; those before a window are not read
+    int lag = 0;                    // how far positions are behind indices
+    int slot = 0;                   // of the sequence's recurrent state
+    int replay = 0;                 // how many of that state's logged rows come before this span
+    std::vector<float> scales{};    // of the adapters, or empty for the usual ones
+    int sight = 0;                  // each row sees all tokens before this index, even those that follow it
+    int source = 0;                 // how many of the sequence's first cells are an encoder's
+    std::vector<Place> places{};    // each row's position, or empty if they follow from `start` and `lag`
 
     Place place(int row) const {
         const int position = start + row - lag;
@@ -46,8 +58,7 @@ struct Batch {
     std::vector<int> tokens;  // [rows]; a negative one takes the next row of `embeddings`
     std::span<const float> embeddings;
     std::vector<Span> spans;
-    std::vector<int> outputs;  // the rows that want logits
-    bool hidden = false;       // whether they want the last hidden state instead
+    std::vector<int> outputs;  // the rows that want results
 };
 
 // One value of the program: a row of floats for each token.
@@ -59,14 +70,23 @@ struct Buffer {
     float* row(int index) const { return data + index * stride; }
 };
 
+// What the recurrent layers keep in a slot.
+struct StateLayout {
+    struct Log {
+        size_t offset, row_bytes, end;  // of the slot's bytes that hold kLoggedRows rows
+    };
+
+    size_t bytes = 0;
+    std::vector<Log> logs{};
+};
+
 // The executor's resources, and the step in progress.
 struct Step {
     const KernelSet& kernels;
-    ThreadPool pool;
-    Mapping kv_pool{};  // [pages][page_bytes]
-    size_t page_bytes = 0;
-    Mapping state_pool{};  // [slots][state_bytes]
-    size_t state_bytes = 0;
+    Team team;
+    std::vector<PageGroup> groups = std::vector<PageGroup>(1);
+    Mapping state_pool{};  // [slots][state.bytes]
+    StateLayout state{};
 
     const Batch* batch = nullptr;
     size_t given_width = 0;         // of the batch's embedding rows
@@ -80,7 +100,7 @@ struct Step {
 
     void reserve_thread_scratch(size_t bytes) {
         thread_scratch_bytes = align_up(bytes, 128);
-        thread_scratch.reserve(thread_scratch_bytes * pool.size());
+        thread_scratch.reserve(thread_scratch_bytes * team.size());
     }
 
     template <class T = uint8_t>
@@ -91,7 +111,7 @@ struct Step {
     // Calls work(row, thread) for each of `count` rows, sharing them out only when that is worth a microsecond's delay.
     void each_row(int count, int width, const auto& work) {
         const int together = divide_up(8192, width);
-        pool.run(divide_up(count, together), [&](int task, int thread) {
+        team.run(divide_up(count, together), [&](int task, int thread) {
             for (int row = task * together; row < count && row < (task + 1) * together; ++row) work(row, thread);
         });
     }

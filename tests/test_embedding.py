@@ -1,11 +1,13 @@
 """`LLM.embed` and `LLM.rerank`: batching, pooling, norms and refusals."""
 
 from concurrent.futures import ThreadPoolExecutor
+from itertools import islice
 
 import numpy as np
 import pytest
 
 from forerun import LLM, ContextOverflowError, InputError, _native
+from forerun.embedding import Embedder
 from tests.checkpoints import TEXT
 
 TEXTS = [(TEXT * 4)[start : start + length] for start, length in enumerate([5, 700, 31, 64, 1, 333, 90] * 3)]
@@ -36,6 +38,38 @@ def test_embedding_beside_generation(tiny):
         outs, vectors = pool.submit(llm.generate, TEXTS[:14], **options), pool.submit(llm.embed, TEXTS, pooling="mean")
         assert [out.tokens for out in outs.result()] == [out.tokens for out in expected]
         assert np.array_equal(vectors.result(), LLM(tiny()).embed(TEXTS, pooling="mean"))
+
+
+def test_a_text_that_spells_a_control_token_stays_text(encoder, tiny):
+    for llm, text in (LLM(encoder()), "a [SEP] b"), (LLM(tiny()), "a<|im_end|>b"):
+        plain, spelled = (llm.tokenize(text, add_special=True, parse_special=parse) for parse in (False, True))
+        assert plain != spelled
+        assert np.array_equal(llm.embed(text), llm.embed([plain])[0])
+
+
+def test_the_work_goes_only_as_far_as_the_caller_reads(model):
+    runtime = LLM(model, n_ubatch=64)._runtime
+    embedder, engine = Embedder(runtime, "mean"), runtime.engine
+    vectors = embedder.vectors(embedder.inputs([list(range(5, 105))] * 8192, "texts"))
+    assert len(list(islice((vector for vector in vectors if vector is not None), 3))) == 3
+    for _ in range(8):
+        engine.step()
+    assert not engine.is_busy  # it had only the next few inputs
+    next(vectors), next(vectors), next(vectors), next(vectors)
+    vectors.close()
+    engine.step()
+    assert (engine.is_busy, engine.runner.cache.audit()) == (False, 0)
+    assert engine.runner.cache.memory.pages[0].peak < 16
+
+
+def test_a_preempted_input_gives_the_same_rows(tiny):
+    runtime = LLM(tiny(), n_ubatch=50)._runtime
+    embedder = Embedder(runtime, "none")
+    vectors = embedder.vectors(inputs := embedder.inputs([TEXT * 2], "texts"))
+    assert [next(vectors), next(vectors)] == [None, None]
+    runtime.engine._scheduler.preempt()
+    resumed, whole = ([one for one in each if one is not None] for each in (vectors, embedder.vectors(inputs)))
+    assert resumed[0].tobytes() == whole[0].tobytes()
 
 
 def test_poolings_and_norms(encoder):

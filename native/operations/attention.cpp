@@ -33,8 +33,8 @@ struct Task {
 };
 
 // A head's keys in the page that holds a token. Its values follow.
-uint8_t* cells(const Step& step, const Span& span, size_t head_offset, int index) {
-    return step.kv_pool.data() + span.pages[index / kPageTokens] * step.page_bytes + head_offset;
+uint8_t* cells(const Step& step, const Span& span, int group, size_t head_offset, int index) {
+    return step.groups[group].page(span.tables[group][index / kPageTokens]) + head_offset;
 }
 
 class Attention {
@@ -54,6 +54,8 @@ class Attention {
         }
         require(scoring_.window >= 0 && (!scoring_.window || scoring_.reach == Reach::kSequence),
                 "a window does not fit");
+        require(!layer.window || (scoring_.window && scoring_.window <= layer.window),
+                "a window does not fit its pages");
         if (!scoring_.biases.empty()) pad_biases(query.width / layer.head_size);
         group_ = query.width / (layer.heads * layer.head_size);
         job_rows_ = std::max(1, kJobQueries / group_);
@@ -63,7 +65,7 @@ class Attention {
 
     void operator()(Step& step) {
         const bool split = plan(step);
-        step.pool.run(static_cast<int>(tasks_.size()), [&](int index, int thread) {
+        step.team.run(static_cast<int>(tasks_.size()), [&](int index, int thread) {
             Job& job = jobs_[tasks_[index].job];
             float* scratch = step.scratch<float>(thread);
             float* partials = split ? step.shared_scratch.data<float>() + job.partials : scratch + working_size();
@@ -77,7 +79,7 @@ class Attention {
     static constexpr size_t kHeader = sizeof(Partial) / sizeof(float);
 
     const uint8_t* keys_of(const Step& step, const Job& job, int index) const {
-        return cells(step, *job.span, layer_.offset + job.head * head_bytes_, index);
+        return cells(step, *job.span, layer_.group, layer_.offset + job.head * head_bytes_, index);
     }
 
     // The first token that the one at `index` sees.
@@ -128,7 +130,7 @@ class Attention {
                 row += span.rows;
             }
         }
-        const bool split = std::ssize(jobs_) < 16 * step.pool.size();
+        const bool split = std::ssize(jobs_) < 16 * step.team.size();
         size_t partials = 0;
         for (int index = 0; Job& job : jobs_) {
             if (split) {
@@ -245,10 +247,10 @@ Operation store_cells(const Buffer& key, const Buffer& value, Layer layer) {
     return [&key, &value, layer](Step& step) {
         const int size = layer.head_size;
         const size_t key_bytes = layer.key_bytes(), head_bytes = layer.head_bytes();
-        step.pool.run(layer.heads, [&](int head, int) {
+        step.team.run(layer.heads, [&](int head, int) {
             for (int row = 0; const Span& span : step.spans) {
                 for (int index = span.start; index < span.start + span.rows; ++index, ++row) {
-                    uint8_t* keys = cells(step, span, layer.offset + head * head_bytes, index);
+                    uint8_t* keys = cells(step, span, layer.group, layer.offset + head * head_bytes, index);
                     layer.keys->store_key(key.row(row) + head * size, size, keys, index % kPageTokens);
                     layer.values->store_value(value.row(row) + head * size, size, keys + key_bytes,
                                               index % kPageTokens);

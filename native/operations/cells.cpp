@@ -1,4 +1,4 @@
-// Rearranges cached keys and values, for context shift and self-extend.
+// Rearranges cached keys and values, for context shift and self-extend, and clears them for saved state.
 #include <cstring>
 
 #include "operations.h"
@@ -13,15 +13,20 @@ void move_cells(Step& step, const Layer& layer, const Rotation& rotation, std::s
     require(0 <= target && target <= source && source + deltas.size() <= pages.size() * kPageTokens,
             "the cells to move are outside their pages");
     const int count = static_cast<int>(deltas.size());
+    const PageGroup& group = step.groups[layer.group];
+    for (int i = 0; i < count; ++i) {
+        for (const int page : {pages[(source + i) / kPageTokens], pages[(target + i) / kPageTokens]})
+            require(page >= 0 && page < group.page_count, "a page is outside the pool");
+    }
     const size_t turns_size = rotation.turns_size();
     Floats turns(count * turns_size);
     for (int i = 0; i < count; ++i) rotation.turns({deltas[i], deltas[i], deltas[i]}, turns.data() + i * turns_size);
 
     const size_t key_bytes = keys->page_bytes(size), value_bytes = values->page_bytes(size) / kPageTokens;
     step.reserve_thread_scratch(2 * size * sizeof(float));
-    step.pool.run(layer.heads, [&](int head, int thread) {
+    step.team.run(layer.heads, [&](int head, int thread) {
         const auto cells = [&](int index) {
-            return step.kv_pool.data() + pages[index / kPageTokens] * step.page_bytes + layer.offset +
+            return group.page(pages[index / kPageTokens]) + layer.offset +
                    head * (key_bytes + value_bytes * kPageTokens);
         };
         const auto value = [&](int index) { return cells(index) + key_bytes + index % kPageTokens * value_bytes; };
@@ -34,6 +39,17 @@ void move_cells(Step& step, const Layer& layer, const Rotation& rotation, std::s
             std::memmove(value(target + i), value(source + i), value_bytes);
         }
     });
+}
+
+void clear_cells(const Layer& layer, uint8_t* page, int first) {
+    const Floats zeros(layer.head_size);
+    for (int head = 0; head < layer.heads; ++head) {
+        uint8_t* keys = page + layer.offset + head * layer.head_bytes();
+        for (int cell = first; cell < kPageTokens; ++cell) {
+            layer.keys->store_key(zeros.data(), layer.head_size, keys, cell);
+            layer.values->store_value(zeros.data(), layer.head_size, keys + layer.key_bytes(), cell);
+        }
+    }
 }
 
 }  // namespace forerun

@@ -42,7 +42,7 @@ class ExpertProduct {
     void operator()(Step& step) {
         group(step);
         prepare(step);
-        step.pool.run(plan(step), [&](int task, int thread) {
+        step.team.run(plan(step), [&](int task, int thread) {
             const int expert = *std::ranges::upper_bound(active_, task, {}, [&](int e) { return groups_[e].end_task; });
             project(step, expert, task, step.scratch(thread));
         });

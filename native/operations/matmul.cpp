@@ -25,7 +25,7 @@ class MatMul {
 
     void operator()(Step& step) {
         prepare(step);
-        step.pool.run(plan(step), [&](int task, int thread) {
+        step.team.run(plan(step), [&](int task, int thread) {
             size_t which = 0;
             while (task >= tasks_[which].count()) task -= tasks_[which++].count();
             project(step, projections_[which], tasks_[which], task, step.scratch(thread));
@@ -62,7 +62,7 @@ class MatMul {
         size_t scratch = 0;
         int total = 0;
         for (size_t i = 0; i < projections_.size(); ++i) {
-            tasks_[i] = Tasks(*projections_[i].matrix, projections_[i].gate, step.rows, step.pool.size());
+            tasks_[i] = Tasks(*projections_[i].matrix, projections_[i].gate, step.rows, step.team.size());
             total += tasks_[i].count();
             scratch = std::max(scratch, tasks_[i].scratch_bytes());
         }

@@ -48,10 +48,11 @@ Operation expert_product(const Buffer& x, const Buffer& routes, Experts experts,
                          Buffer& out);
 Operation blend(const Buffer& x, const Buffer& routes, Buffer& out);
 
-// Where one layer's keys and values lie in each page.
+// Where one layer's keys and values lie in each page of its group.
 struct Layer {
     const CacheKernels *keys, *values;
     int heads, head_size;
+    int group, window;
     size_t offset;
 
     size_t key_bytes() const { return keys->page_bytes(head_size); }
@@ -73,18 +74,20 @@ struct Scoring {
 };
 
 Operation store_cells(const Buffer& key, const Buffer& value, Layer layer);
+// Zeroes the layer's cells from number `first` on, in a copy of a page.
+void clear_cells(const Layer& layer, uint8_t* page, int first);
 Operation attention(const Buffer& query, Layer layer, Scoring scoring, Buffer& out);
 
-// A recurrent layer's state starts at `state_bytes` in each slot, and `state_bytes` grows by its size.
+// A recurrent layer's state is added to the end of `state`.
 // `weights` is [taps][channels], with the last tap for the row itself.
-Operation convolution(const Buffer& x, Floats weights, Buffer& out, size_t& state_bytes);
+Operation convolution(const Buffer& x, Floats weights, Buffer& out, StateLayout& state);
 
 struct DeltaInputs {
     const Buffer &query, &key, &value;  // value head h uses key head h % key heads
     const Buffer &step, &strength;      // a number for each value head; its state decays by exp(rate * step)
 };
 
-Operation delta_rule(DeltaInputs inputs, Floats rates, int key_size, Buffer& out, size_t& state_bytes);
+Operation delta_rule(DeltaInputs inputs, Floats rates, int key_size, Buffer& out, StateLayout& state);
 
 struct Rotation {
     Floats frequencies;

@@ -17,12 +17,12 @@ constexpr int kMostTaps = 16, kTaskChannels = 512;
 // The columns of a head's matrix are independent. With keys of 128, this many stay in the first-level cache.
 constexpr int kStrip = 64;
 
-size_t claim(size_t& state_bytes, size_t floats) {
-    return std::exchange(state_bytes, state_bytes + align_up(floats * sizeof(float)));
+size_t claim(StateLayout& state, size_t floats) {
+    return std::exchange(state.bytes, state.bytes + align_up(floats * sizeof(float)));
 }
 
 float* state_of(const Step& step, const Span& span, size_t offset) {
-    return reinterpret_cast<float*>(step.state_pool.data() + span.slot * step.state_bytes + offset);
+    return reinterpret_cast<float*>(step.state_pool.data() + span.slot * step.state.bytes + offset);
 }
 
 int firm_rows(const Span& span) { return std::max(span.rows - kLoggedRows, 0); }
@@ -30,7 +30,7 @@ bool starts_afresh(const Span& span) { return span.start == span.replay; }
 
 class DeltaRule {
   public:
-    DeltaRule(DeltaInputs in, Floats rates, int key_size, Buffer& out, size_t& state_bytes)
+    DeltaRule(DeltaInputs in, Floats rates, int key_size, Buffer& out, StateLayout& state)
         : in_(in), rates_(std::move(rates)), out_(out), heads_(in.step.width), key_size_(key_size) {
         require(key_size > 0 && key_size <= 4096 && in.key.width % key_size == 0 && in.query.width == in.key.width &&
                     in.value.width % heads_ == 0 && in.value.width / heads_ <= 4096 && out.width == in.value.width &&
@@ -41,12 +41,18 @@ class DeltaRule {
         const int columns = std::min(value_size_, kStrip);
         matrix_size_ = key_size * round_up(columns, 16);
         strip_size_ = matrix_size_ + align_up(kLoggedRows * (key_size + columns + 2), 16);
-        offset_ = claim(state_bytes, heads_ * strips_ * strip_size_);
+        offset_ = claim(state, heads_ * strips_ * strip_size_);
+        for (int strip = 0; strip < heads_ * strips_; ++strip) {
+            const size_t start = offset_ + strip * strip_size_ * sizeof(float);
+            const int entry_size = key_size + std::min(value_size_ - strip % strips_ * kStrip, kStrip) + 2;
+            state.logs.push_back({start + matrix_size_ * sizeof(float), entry_size * sizeof(float),
+                                  start + strip_size_ * sizeof(float)});
+        }
     }
 
     void operator()(Step& step) const {
         step.reserve_thread_scratch(matrix_size_ * sizeof(float));
-        step.pool.run(heads_ * strips_, [&](int strip, int thread) {
+        step.team.run(heads_ * strips_, [&](int strip, int thread) {
             for (int row = 0; const Span& span : step.spans) {
                 advance(step, span, std::exchange(row, row + span.rows), strip, step.scratch<float>(thread));
             }
@@ -105,15 +111,16 @@ class DeltaRule {
 }  // namespace
 
 // The state is the rows of `x` that the log's first row looks back on, and then the logged ones.
-Operation convolution(const Buffer& x, Floats weights, Buffer& out, size_t& state_bytes) {
+Operation convolution(const Buffer& x, Floats weights, Buffer& out, StateLayout& state) {
     const size_t width = x.width;
     require(
         out.width == x.width && !weights.empty() && weights.size() % width == 0 && weights.size() / width <= kMostTaps,
         "a convolution does not fit");
     const int past = static_cast<int>(weights.size() / width) - 1;
-    const size_t offset = claim(state_bytes, (past + kLoggedRows) * width);
+    const size_t offset = claim(state, (past + kLoggedRows) * width);
+    state.logs.push_back({offset + past * width * sizeof(float), width * sizeof(float), state.bytes});
     return [&x, weights = std::move(weights), &out, width, past, offset](Step& step) {
-        step.pool.run(divide_up(x.width, kTaskChannels), [&](int task, int) {
+        step.team.run(divide_up(x.width, kTaskChannels), [&](int task, int) {
             const int channel = task * kTaskChannels, size = std::min(kTaskChannels, x.width - channel);
             for (int row = 0; const Span& span : step.spans) {
                 float* history = state_of(step, span, offset) + channel;
@@ -136,8 +143,8 @@ Operation convolution(const Buffer& x, Floats weights, Buffer& out, size_t& stat
     };
 }
 
-Operation delta_rule(DeltaInputs inputs, Floats rates, int key_size, Buffer& out, size_t& state_bytes) {
-    return DeltaRule(inputs, std::move(rates), key_size, out, state_bytes);
+Operation delta_rule(DeltaInputs inputs, Floats rates, int key_size, Buffer& out, StateLayout& state) {
+    return DeltaRule(inputs, std::move(rates), key_size, out, state);
 }
 
 }  // namespace forerun

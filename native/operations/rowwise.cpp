@@ -217,7 +217,7 @@ Operation select_outputs(std::vector<Buffer*> buffers) {
             }
             for (; row >= span_row + span->rows; run_end = -1) span_row += span++->rows;
             if (row != run_end) {
-                spans.push_back({span->start + row - span_row, 0, span->pages, span->lag, 0, 0, span->scales,
+                spans.push_back({span->start + row - span_row, 0, span->tables, span->lag, 0, 0, span->scales,
                                  span->sight, span->source});
             }
             spans.back().places.push_back(span->place(row - span_row));

@@ -8,6 +8,7 @@
 #include <cstdlib>
 #include <cstring>
 #include <numeric>
+#include <thread>
 #include <utility>
 
 #include "executor.h"
@@ -18,6 +19,8 @@ using namespace forerun;
 namespace {
 
 constexpr int kVocab = 37, kHeadSize = 24, kHeads = 4, kKeyHeads = 2, kMostRows = 300;
+
+ThreadPool pool(4);
 
 struct Random {
     uint64_t state;
@@ -72,7 +75,7 @@ Floats logits(const Model& model, const Path& path) {
     const int width = tested.block == 1 ? 67 : tested.block == 32 ? 96 : 256;
     Random random{1};
     std::deque<std::vector<uint8_t>> files;
-    Executor e(path.kernels, path.threads, kMostRows);
+    Executor e(path.kernels, pool, path.threads, kMostRows);
     const auto buffer = [&](int size) { return &e.buffer(e.add_buffer(size)); };
     const auto matrix = [&](const WeightKernels& type, int outputs, int inputs) {
         files.push_back(random_matrix(type, outputs, inputs, model.weights, random));
@@ -102,20 +105,23 @@ Floats logits(const Model& model, const Path& path) {
     e.append("", rope(*raw_query, *turns, kHeadSize, model.type % 2, e.buffer(query)));
     e.append("", rope(*raw_key, *turns, kHeadSize, model.type % 2, e.buffer(key)));
     const Layer layer = e.layer(e.append_store(key, value, kHeadSize, model.cache, model.cache, true));
+    const int window = model.tokens / 4, group = e.add_group(window);
+    const Layer windowed = e.layer(e.append_store(key, value, kHeadSize, model.cache, model.cache, true, group));
     e.append("", attention(e.buffer(query), layer, {0.2f}, *attended));
     e.append_recurrent(
-        "", [&](size_t& bytes) { return convolution(*attended, random.floats(3 * kQueries), *convolved, bytes); });
+        "", [&](StateLayout& state) { return convolution(*attended, random.floats(3 * kQueries), *convolved, state); });
     e.append("", columns(*convolved, 1, 1, kQueries, *one));
     e.append("", apply(*one, {Curve::kSoftplus}, *step));
     e.append("", apply(*one, {Curve::kSigmoid}, *strength));
     e.append("", normalize(e.buffer(key), {Floats(kHeadSize, 0.2f), 1e-5f}, *unit_key));
-    e.append_recurrent("", [&](size_t& bytes) {
+    e.append_recurrent("", [&](StateLayout& state) {
         const DeltaInputs inputs{*raw_key, *unit_key, *convolved, *step, *strength};
-        return delta_rule(inputs, {-0.1f}, kHeadSize, e.buffer(recalled), bytes);
+        return delta_rule(inputs, {-0.1f}, kHeadSize, e.buffer(recalled), state);
     });
     Buffer& out = e.buffer(e.select_outputs({x, recalled}, kVocab));
-    const Scoring scoring{0.2f, model.tokens / 4, 3, random.floats(kHeads), random.floats(kHeads)};
-    e.append("", attention(e.buffer(recalled), layer, scoring, e.buffer(mixed)));
+    const Scoring scoring{0.2f, window, 3, random.floats(kHeads), random.floats(kHeads)};
+    e.append("", attention(e.buffer(recalled), windowed, scoring, e.buffer(mixed)));
+    e.append_result(mixed);
     e.append("", matmul(e.buffer(mixed), {}, {{matrix(floats, width, kQueries), sum, {}, &e.buffer(x)}}));
     e.append("",
              matmul(*sum, norm,
@@ -133,28 +139,36 @@ Floats logits(const Model& model, const Path& path) {
     e.append("", add(*hidden, *normed, *both));
     e.append("", gated(*both, *normed, {Curve::kSilu}, *hidden));
     e.append("", matmul(*hidden, {}, {{matrix(floats, kVocab, kHidden), &out, {}}}));
-    e.allocate(7, 2);
+    e.allocate({7, 5}, 2);
 
-    Floats all(model.tokens * kVocab);
-    std::vector<int> pages{4, 0, 3, 1, 2};
+    Floats all(model.tokens * kVocab), states(model.tokens * kQueries);
+    std::vector<int> pages{4, 0, 3, 1, 2}, recent{2, 1, 0, 4, 3};
     int slot = 0, firm = 0;
     for (int start = 0; start < model.tokens; start += path.chunk) {
         const int rows = std::min(path.chunk, model.tokens - start);
         if (start == path.chunk) {
-            e.copy_page(std::exchange(pages[0], 6), 6);
+            e.copy_page(0, std::exchange(pages[0], 6), 6);
             e.copy_state(std::exchange(slot, 1), 1);
         }
-        Batch batch{{}, {}, {{start, rows, pages, 0, slot, start - firm}}, std::vector<int>(rows)};
+        std::fill_n(recent.begin(), std::max(start + 1 - window, 0) / kPageTokens, -1);
+        Batch batch{{}, {}, {{start, rows, {pages, recent}, 0, slot, start - firm}}, std::vector<int>(rows)};
         firm = std::max(start, start + rows - kLoggedRows);
         std::iota(batch.outputs.begin(), batch.outputs.end(), 0);
         for (int row = 0; row < rows; ++row) batch.tokens.push_back((start + row) * (start + row + 3) / 2 % kVocab);
-        e.run(batch, std::span(all).subspan(start * kVocab, rows * kVocab));
+        e.run(batch, {std::span(states).subspan(start * kQueries, rows * kQueries),
+                      std::span(all).subspan(start * kVocab, rows * kVocab)});
     }
     const int last = model.tokens - 3;
     e.move_cells(0, rotation, pages, 5, 2, std::vector<int>(last - 2, -3));
     e.use_threads((path.threads + 1) / 2);
     all.resize(all.size() + kVocab);
-    e.run({{1}, {}, {{model.tokens, 1, pages, 1, slot, model.tokens - firm}}, {0}}, std::span(all).last(kVocab));
+    e.run({{1}, {}, {{model.tokens, 1, {pages, recent}, 1, slot, model.tokens - firm}}, {0}},
+          {{}, std::span(all).last(kVocab)});
+    std::vector<uint8_t> page(e.page_bytes(group)), state(e.state_bytes());
+    e.read_page(group, 0, 5, page);
+    e.read_state(slot, 3, state);
+    Mapping::discard(e.page(group, 0));
+    all.insert(all.end(), states.begin(), states.end());
     return all;
 }
 
@@ -163,7 +177,7 @@ Floats logits(const Model& model, const Path& path) {
 Floats encoded(const Model& model, const Path& path) {
     constexpr int kWidth = kKeyHeads * kHeadSize, kSource = 70;
     Random random{2};
-    Executor e(path.kernels, path.threads, kMostRows);
+    Executor e(path.kernels, pool, path.threads, kMostRows);
     const auto buffer = [&](int size) { return &e.buffer(e.add_buffer(size)); };
     const int x = e.add_buffer(kWidth), key = e.add_buffer(kWidth), joined = e.add_buffer(2 * kWidth);
     Buffer *turns = buffer(4 * 6), *near = buffer(kWidth), *all = buffer(kWidth), *crossed = buffer(kWidth);
@@ -178,7 +192,7 @@ Floats encoded(const Model& model, const Path& path) {
     e.append("", join({near, all}, e.buffer(joined)));
     Buffer& out = e.buffer(e.select_outputs({joined}, 2 * kWidth));
     e.append("", apply(e.buffer(joined), {Curve::kIdentity}, out));
-    e.allocate(6, 1);
+    e.allocate({6}, 1);
 
     const std::vector<int> pages{4, 0, 3, 1, 2, 5};
     e.write_cells(pages, 0, random.floats(kSource * 2 * kWidth));
@@ -186,14 +200,14 @@ Floats encoded(const Model& model, const Path& path) {
     Batch batch{std::vector<int>(model.tokens, -1), rows, {}, std::vector<int>(model.tokens)};
     std::iota(batch.outputs.begin(), batch.outputs.end(), 0);
     for (int start = 0; start < model.tokens; start += 100) {
-        Span span{kSource + start, 100, pages};
+        Span span{kSource + start, 100, {pages}};
         span.sight = kSource + model.tokens;
         span.source = kSource;
         for (int row = 0; row < span.rows; ++row) span.places.push_back({start, row / 7, row % 7});
         batch.spans.push_back(span);
     }
     Floats result(model.tokens * 2 * kWidth);
-    e.run(batch, result);
+    e.run(batch, {result});
     return result;
 }
 
@@ -231,7 +245,10 @@ int main() {
             constexpr std::pair<int, int> kWays[2][2] = {{{2, 1}, {5, 290}}, {{3, 7}, {1, 16}}};
             for (const auto& [threads, chunk] : kWays[way++ % 2]) {
                 const Path path{set->name, threads, chunk, threads != 3};
+                // Another model competes for the pool's workers.
+                std::thread rival([&] { logits({0, "f16", 35}, {set->name, 4, 2, true}); });
                 const Floats got = results(model, path);
+                rival.join();
                 check(!std::memcmp(got.data(), expected.data(), got.size() * sizeof(float)), "bits differ", model,
                       path);
             }

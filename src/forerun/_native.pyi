@@ -10,8 +10,9 @@ _Bytes = NDArray[np.uint8]
 _Function = tuple[str, float]  # name, parameter
 _Norm = tuple[_Floats, float, bool, _Floats | None]  # weight, epsilon, centred, bias
 _Experts = tuple[Sequence[int], _Floats | None]  # a matrix for each, and their biases
-# start, rows, pages, lag, slot, replay, scales, sight, source, and three parts of a position for each row or for none
-_Span = tuple[int, int, Sequence[int], int, int, int, Sequence[float], int, int, Sequence[Sequence[int]]]
+_Rows = Sequence[Sequence[int]]
+# start, rows, a page table for each group, lag, slot, replay, scales, sight, source, and each row's position or none
+_Span = tuple[int, int, _Rows, int, int, int, Sequence[float], int, int, _Rows]
 
 PAGE_TOKENS: int
 LOGGED_ROWS: int
@@ -25,10 +26,22 @@ def weight_types() -> list[int]:
 def top_k(values: _Floats, k: int, /) -> list[int]:
     """The indices of the k largest values, largest first. Equal values go by index, and NaN counts as infinity."""
 
+def discard(memory: _Bytes, /) -> None:
+    """Gives the system back the memory of an executor's page or slot, whose contents may be lost."""
+
+class ThreadPool:
+    """Workers that executors share. It starts them as they are needed, and in a forked child it has none."""
+
+    def __init__(self, cores: int, /) -> None: ...
+    @property
+    def size(self) -> int: ...
+
 class Executor:
     """Is told a program one operation at a time, and then runs steps. Buffers and matrices are named by number."""
 
-    def __init__(self, kernel_set: str, threads: int, max_rows: int, spin_microseconds: int, /) -> None: ...
+    def __init__(
+        self, kernel_set: str, pool: ThreadPool, threads: int, max_rows: int, spin_microseconds: int, /
+    ) -> None: ...
     def buffer(self, width: int, /) -> int: ...
     def packed_matrix(self, type: int, outputs: int, inputs: int, data: _Bytes, /) -> int:
         """Copies `data` into the kernels' layout."""
@@ -57,8 +70,12 @@ class Executor:
     ) -> None:
         """`out` is 4 × len(frequencies) wide."""
     def rope(self, x: int, turns: int, head_size: int, interleaved: bool, out: int, /) -> None: ...
-    def store(self, key: int, value: int, head_size: int, key_type: str, value_type: str, kept: bool, /) -> int:
-        """Stores keys and values in a new layer of the pages, and returns its number. Those not `kept` share bytes."""
+    def group(self, window: int, /) -> int:
+        """A further group of pages, for layers that see only so many tokens. Group 0 has no window."""
+    def store(
+        self, key: int, value: int, head_size: int, key_type: str, value_type: str, kept: bool, group: int, /
+    ) -> int:
+        """Stores keys and values in a new layer of a group, and returns its number. Those not `kept` share bytes."""
     def attention(
         self,
         query: int,
@@ -90,34 +107,36 @@ class Executor:
         """At this point of each step, calls `function` with a copy of each buffer's rows. It returns those of `out`."""
     def select_outputs(self, buffers: Sequence[int], vocab_size: int, /) -> int:
         """Later operations see only the output rows of these buffers. Returns the buffer for the logits."""
-    def hidden(self, buffer: int, /) -> None:
-        """A step that wants the hidden state ends here, with this buffer's rows in place of the logits."""
-    @property
-    def page_bytes(self) -> int: ...
+    def result(self, buffer: int, /) -> None:
+        """Makes this buffer's rows a further result of a step. Results are in this order, with the logits last."""
+    def page_bytes(self, group: int, /) -> int: ...
     @property
     def state_bytes(self) -> int: ...
-    def allocate(self, pages: int, slots: int, /) -> None: ...
+    def allocate(self, pages: Sequence[int], slots: int, /) -> None: ...
     def run(
         self,
         tokens: Sequence[int],
         embeddings: _Floats,
         spans: Sequence[_Span],
         outputs: Sequence[int],
-        hidden: bool,
-        logits: _Floats,
+        results: list[_Floats | None],
         /,
     ) -> None:
-        """A negative token takes a row of `embeddings`."""
+        """A negative token takes a row of `embeddings`. The step ends after the last result that has an array."""
     def write_cells(self, pages: Sequence[int], start: int, rows: _Floats, /) -> None:
         """Stores rows that hold the key and then the value of each layer in turn."""
-    def copy_page(self, source: int, target: int, /) -> None: ...
+    def copy_page(self, group: int, source: int, target: int, /) -> None: ...
     def copy_state(self, source: int, target: int, /) -> None: ...
     def state(self, slot: int, /) -> _Bytes:
         """A writable view of a slot."""
     def use_threads(self, count: int, /) -> None:
-        """Later steps use this many of the threads, and the others sleep."""
-    def page(self, index: int, /) -> _Bytes:
+        """Later steps use this many of its threads."""
+    def page(self, group: int, index: int, /) -> _Bytes:
         """A writable view of a page."""
+    def read_page(self, group: int, index: int, cells: int, out: _Bytes, /) -> None:
+        """Copies a page, with zeros for all but its first `cells` cells."""
+    def read_state(self, slot: int, rows: int, out: _Bytes, /) -> None:
+        """Copies a slot, with zeros for all but its first `rows` logged rows."""
     def move_cells(
         self,
         layer: int,

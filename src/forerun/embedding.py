@@ -1,5 +1,6 @@
-"""Embeddings and reranking: from texts to the engine's readings, and from their rows to vectors and scores."""
+"""Computes embeddings and reranking scores."""
 
+from collections import deque
 from collections.abc import Iterator, Sequence
 from numbers import Integral
 from typing import Any
@@ -7,9 +8,10 @@ from typing import Any
 import numpy as np
 
 from forerun.cache.scope import EVERYONE, Scope
-from forerun.engine.embedding import Reader, Reading
+from forerun.engine.embedding import EmbeddingInput, EmbeddingTask
 from forerun.errors import ContextOverflowError, InputError, naming
 from forerun.graph.ops import Floats
+from forerun.graph.program import HIDDEN, LOGITS
 from forerun.runtime import Runtime
 
 POOLINGS = "none", "mean", "cls", "last", "rank"  # in the order of their numbers in a file
@@ -33,41 +35,44 @@ class Embedder:
     @property
     def can_rank(self) -> bool:
         program = self._runtime.program
-        return program.encodes and program.hidden is not program.ops[-1]
+        return program.encodes and program.has_head
 
-    def inputs(self, texts: Sequence[Any], field: str, *, truncate: bool = False) -> list[Reading]:
-        """Each of `texts` is a string or a list of ids."""
+    def inputs(self, texts: Sequence[Any], field: str, *, truncate: bool = False) -> list[EmbeddingInput]:
+        """Each of `texts` is a list of ids, or a string in which a control token's spelling stays text."""
         if self._runtime.program.source:
             raise InputError("an encoder-decoder model gives no embeddings")
         if self.pooling == "rank":
             raise InputError("this model ranks documents: rerank with it, or choose another pooling")
-        readings = []
+        inputs = []
         for index, text in enumerate(texts):
             with naming(f"{field}[{index}]"):
                 if isinstance(text, str | list | tuple) and not text:
                     raise InputError("it is empty")
                 tokenizer, limits = self._runtime.tokenizer, self._runtime.limits
-                tokens = tokenizer.encode(text, add_special=True) if isinstance(text, str) else limits.token_ids(text)
+                if isinstance(text, str):
+                    tokens = tokenizer.encode(text, add_special=True, parse_special=False)
+                else:
+                    tokens = limits.token_ids(text)
                 tokens = self._fitted(tokens, truncate)
             whole = range(len(tokens))
             wanted = {"cls": whole[:1], "last": whole[-1:]}.get(self.pooling, whole)
             # In a decoder, what follows the first token cannot change it.
-            readings.append(Reading(tokens if self._runtime.program.encodes else tokens[: wanted.stop], wanted))
-        return readings
+            inputs.append(EmbeddingInput(tokens if self._runtime.program.encodes else tokens[: wanted.stop], wanted))
+        return inputs
 
     def pairs(
         self, query: str, documents: Sequence[str], field: str = "documents", *, truncate: bool = False
-    ) -> list[Reading]:
+    ) -> list[EmbeddingInput]:
         self.check_query(query)
-        readings = []
+        inputs = []
         for index, document in enumerate(documents):
             with naming(f"{field}[{index}]"):
                 if not isinstance(document, str) or not document:
                     raise InputError("it is empty" if document == "" else "it must be a text")
                 first, second = self._runtime.tokenizer.encode_pair(query, document)
                 tokens = self._fitted(first + second, truncate)
-            readings.append(Reading(tokens, range(1), len(first)))
-        return readings
+            inputs.append(EmbeddingInput(tokens, range(1), len(first)))
+        return inputs
 
     def check_query(self, query: str) -> None:
         """A query is never cut, so it must leave room for a token of a document."""
@@ -82,20 +87,39 @@ class Embedder:
                     f"it has {size} tokens, and the maximum context length is {most} with a document"
                 )
 
-    def vectors(self, readings: Sequence[Reading], norm: int = 2) -> Iterator[Floats | None]:
-        """A vector for each input, or a matrix without pooling. None comes between two turns, where work can stop."""
+    def vectors(self, inputs: Sequence[EmbeddingInput], norm: int = 2) -> Iterator[Floats | None]:
+        """A vector for each input, or a matrix without pooling. None comes between two steps, where work can stop."""
         if not isinstance(norm, Integral) or not -1 <= norm <= HIGHEST_NORM:
             raise InputError(f"the norm must be a whole number from -1 to {HIGHEST_NORM}, not {norm!r:.40}")
-        for rows in self._read(readings, hidden=True):
+        for rows in self._evaluate(inputs, HIDDEN):
             yield rows if rows is None else normalized(rows if self.pooling == "none" else rows.mean(axis=0), norm)
 
-    def scores(self, readings: Sequence[Reading]) -> Iterator[float | None]:
+    def scores(self, inputs: Sequence[EmbeddingInput]) -> Iterator[float | None]:
         """The first output of the model's head."""
-        return (None if rows is None else float(rows[0, 0]) for rows in self._read(readings, hidden=False))
+        return (None if rows is None else float(rows[0, 0]) for rows in self._evaluate(inputs, LOGITS))
 
-    def _read(self, readings: Sequence[Reading], *, hidden: bool) -> Iterator[Floats | None]:
-        runtime = self._runtime
-        return Reader(runtime.engine, self._scope, whole=runtime.program.encodes, hidden=hidden).read(readings)
+    def _evaluate(self, inputs: Sequence[EmbeddingInput], output_name: str) -> Iterator[Floats | None]:
+        """Each input's rows in order, and None after each step. Only two steps' worth are with the engine at a time."""
+        engine, whole = self._runtime.engine, self._runtime.program.encodes
+        tasks, coming, queued = deque[EmbeddingTask](), iter(inputs), 0
+        try:
+            while True:
+                while queued < 2 * engine.runner.step_rows and (given := next(coming, None)):
+                    tasks.append(EmbeddingTask(given, self._scope, output_name, whole=whole))
+                    queued += len(given.tokens)
+                    engine.submit([tasks[-1]])
+                if not tasks:
+                    return
+                with engine.lock.alone(unless=lambda: tasks[0].outcome) as needed:
+                    if needed:
+                        engine.step()
+                while tasks and tasks[0].outcome:
+                    queued -= len(tasks[0].tokens)
+                    yield tasks.popleft().result()
+                yield None
+        finally:
+            for task in tasks:
+                task.cancelled = True
 
     def _fitted(self, tokens: list[int], truncate: bool) -> list[int]:
         tokenizer, most = self._runtime.tokenizer, self._runtime.n_ctx

@@ -34,6 +34,15 @@ class DeviceError(ForerunError):
     """A device is missing, too small, or has failed."""
 
 
+class ForkedError(ForerunError):
+    """A child process has inherited a model in the middle of another thread's work."""
+
+    def __init__(
+        self, message: str = "the process was forked while another thread used this model: load it again"
+    ) -> None:
+        super().__init__(message)
+
+
 class CacheFullError(ForerunError):
     """The KV pool has no room. Nothing has changed: release a sequence and try again."""
 

@@ -10,16 +10,16 @@ from typing import TYPE_CHECKING
 
 from forerun import hub, models
 from forerun.backends.choice import choose_device, open_backend
-from forerun.backends.resources import free_memory
+from forerun.cache.identity import Identity
 from forerun.drafting.options import DraftOptions
 from forerun.engine.context import Context
 from forerun.engine.drafters import Drafters
 from forerun.engine.engine import Engine
-from forerun.engine.saved import Identity
 from forerun.errors import InputError, ModelError
 from forerun.formats.gguf import GGUFFile
-from forerun.graph.backend import PAGE_TOKENS, BackendOptions
+from forerun.graph.backend import BackendOptions
 from forerun.graph.batch import Limits
+from forerun.graph.program import HIDDEN
 from forerun.graph.state import LOGGED_ROWS
 from forerun.media.options import MediaOptions
 from forerun.media.source import SourceEncoder
@@ -32,7 +32,7 @@ if TYPE_CHECKING:
 
 _log = logging.getLogger(__name__)
 
-_DRAFT_POOL_PART = 4  # a draft model's KV pool takes a quarter of the cap
+_DRAFT_SHARE = 0.25  # a draft model's KV pool takes a quarter of the cap
 
 ModelName = str | os.PathLike[str]
 
@@ -65,12 +65,12 @@ class Runtime:
         # Whatever can be wrong with drafting shows before the weights take their time to load.
         small = self._open_draft_model(drafting.model, options) if drafting.model else None
         self._drafters = Drafters(drafting, self.tokenizer, small)
-        if drafting.model and options.cache_bytes:
-            options = replace(options, cache_bytes=options.cache_bytes - options.cache_bytes // _DRAFT_POOL_PART)
+        if drafting.model:
+            options = replace(options, cache_share=1 - _DRAFT_SHARE)
         n_ctx = options.n_ctx or min(self.trained_context, positions)
         at_once = n_ctx if self.program.encodes else self.vision.rows_at_once if self.vision else 1
         self.backend = open_backend(self.program, replace(options, step_rows=max(options.step_rows, at_once)), device)
-        pool = self.backend.page_count * PAGE_TOKENS
+        pool = self.backend.layout.tokens
         if options.n_ctx > pool:
             raise InputError(
                 f"a context of {options.n_ctx} tokens does not fit in the KV cache's cap, which holds {pool}"
@@ -86,7 +86,7 @@ class Runtime:
 
     @property
     def embedding_size(self) -> int:
-        return self.program.output_width(hidden=True)
+        return self.program.output_width(HIDDEN)
 
     @cached_property
     def identity(self) -> Identity:
@@ -99,7 +99,8 @@ class Runtime:
 
     def close(self) -> None:
         """Saves the dynamic n-gram cache, if it has a file."""
-        if not self.engine.lock.entered:  # a signal handler may bring us here in the middle of a step
+        # A signal handler may bring us here in the middle of a step, and so may the end of a forked process.
+        if not (self.engine.lock.entered or self.engine.lock.interrupted):
             with self.engine.lock.alone():
                 self.engine.sweep()
         self._drafters.save()
@@ -117,8 +118,7 @@ class Runtime:
         return vision
 
     def _open_draft_model(self, model: ModelName, options: BackendOptions) -> Runner:
-        pool = (options.cache_bytes or free_memory() // 2) // _DRAFT_POOL_PART
-        options = replace(options, n_ctx=0, cache_bytes=pool, device="none")
+        options = replace(options, n_ctx=0, cache_share=_DRAFT_SHARE, device="none")
         small = Runtime(model, options, DraftOptions("off"), media=MediaOptions(False))
         if small.program.encodes or small.program.source:
             raise ModelError(f"{small.file.path}: a draft model must be a decoder")

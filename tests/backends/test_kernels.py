@@ -7,6 +7,7 @@ from gguf import GGML_QUANT_SIZES
 from gguf import GGMLQuantizationType as Type
 
 from forerun import LLM, _native
+from forerun.backends.resources import RESOURCES
 from tests.edited_models import edited
 
 TYPES = [Type(number) for number in _native.weight_types()]
@@ -29,16 +30,16 @@ def random_weights(kind, outputs, inputs, rng):
 
 def multiply(kernel_set, kind, weights, x, *, threads=1, mapped=False):
     (rows, inputs), outputs = x.shape, len(weights)
-    executor = _native.Executor(kernel_set, threads, rows, 0)
+    executor = _native.Executor(kernel_set, RESOURCES.threads, threads, rows, 0)
     matrix = (executor.mapped_matrix if mapped else executor.packed_matrix)(kind, outputs, inputs, weights)
     buffer = executor.buffer(inputs)
     executor.embed(matrix, 1, True, buffer)
     executor.matmul(
         "product", buffer, None, [(matrix, executor.select_outputs([buffer], outputs), None, None, None, IDENTITY)]
     )
-    executor.allocate(1, 1)
+    executor.allocate([1], 1)
     y = np.empty((rows, outputs), np.float32)
-    executor.run([-1] * rows, x, [(0, rows, [0] * rows, 0, 0, 0, [], 0, 0, [])], list(range(rows)), False, y)
+    executor.run([-1] * rows, x, [(0, rows, [[0] * rows], 0, 0, 0, [], 0, 0, [])], list(range(rows)), [y])
     return y
 
 
@@ -97,7 +98,7 @@ def test_a_model_runs_with_any_type_mixed_in(tiny, tmp_path, kind):
 
 
 def test_sizes_are_checked_at_the_boundary():
-    executor = _native.Executor("portable", 1, 4, 0)
+    executor = _native.Executor("portable", RESOURCES.threads, 1, 4, 0)
     data, floats = np.zeros(4 * 8 * 16, np.uint8), np.zeros((1, 8), np.float32)
     for arguments in (0, 8, 17, data), (0, -8, -16, data), (2, 8, 16, data), (99, 8, 16, data):
         with pytest.raises(ValueError, match=r"matrix|type"):
@@ -105,7 +106,7 @@ def test_sizes_are_checked_at_the_boundary():
     matrix, x = executor.packed_matrix(0, 8, 16, data), executor.buffer(16)
     executor.embed(matrix, 1, True, x)
     executor.matmul("product", x, None, [(matrix, executor.select_outputs([x], 8), None, None, None, IDENTITY)])
-    executor.allocate(2, 1)
+    executor.allocate([2], 1)
     for cause, (tokens, spans, outputs) in {
         "outside the vocabulary": ([8], [(0, 1, [0], 0, 0, 0)], [0]),
         "too few embedding rows": ([-1], [(0, 1, [0], 0, 0, 0)], [0]),
@@ -120,7 +121,13 @@ def test_sizes_are_checked_at_the_boundary():
         "wrong size": ([1, 1], [(0, 2, [0], 0, 0, 0)], [0, 1]),
     }.items():
         with pytest.raises(ValueError, match=cause):
-            executor.run(tokens, floats[:0], [(*span, [], 0, 0, []) for span in spans], outputs, False, floats)
+            executor.run(
+                tokens,
+                floats[:0],
+                [(*span[:2], [span[2]], *span[3:], [], 0, 0, []) for span in spans],
+                outputs,
+                [floats],
+            )
     for sight, source, places in (
         (65, 0, []),
         (0, 1, []),
@@ -129,14 +136,40 @@ def test_sizes_are_checked_at_the_boundary():
         (0, 0, [[-1] * 3]),
     ):
         with pytest.raises(ValueError, match=r"span|pages|position"):
-            executor.run([1], floats[:0], [(0, 1, [0], 0, 0, 0, [], sight, source, places)], [0], False, floats)
+            executor.run([1], floats[:0], [(0, 1, [[0]], 0, 0, 0, [], sight, source, places)], [0], [floats])
+
+
+def test_a_windowed_group_needs_only_the_pages_in_its_window():
+    executor = _native.Executor("portable", RESOURCES.threads, 1, 4, 0)
+    x, none, out = executor.buffer(16), np.zeros((0, 16), np.float32), np.zeros((1, 16), np.float32)
+    with pytest.raises(ValueError, match="no such group"):
+        executor.store(x, x, 16, "f16", "f16", True, 1)
+    layer = executor.store(x, x, 16, "f16", "f16", True, executor.group(70))
+    logits = executor.select_outputs([x], 16)
+    for window in 0, 71:
+        with pytest.raises(ValueError, match="window does not fit"):
+            executor.attention(x, layer, 1, window, 0, None, None, "sequence", None, logits)
+    executor.attention(x, layer, 1, 70, 0, None, None, "sequence", None, logits)
+    with pytest.raises(ValueError, match="each group"):
+        executor.allocate([3], 1)
+    executor.allocate([3, 2], 1)
+
+    def run(start, *tables):
+        executor.run([1], none, [(start, 1, tables, 0, 0, 0, [], 0, 0, [])], [0], [out])
+
+    run(133, [0, 1, 2], [-1, 0, 1])
+    for start, tables in (132, ([0, 1, 2], [-1, 0, 1])), (133, ([0, 1, 2], [-1, 0, 2])), (133, ([0, 1, 2],)):
+        with pytest.raises(ValueError, match="page"):
+            run(start, *tables)
+    with pytest.raises(ValueError, match="wrong size"):
+        executor.read_page(1, 0, 5, np.zeros(7, np.uint8))
 
 
 def test_cells_move_only_within_their_pages():
-    executor = _native.Executor("portable", 1, 4, 0)
+    executor = _native.Executor("portable", RESOURCES.threads, 1, 4, 0)
     x, turns = executor.buffer(16), np.ones(8, np.float32)
-    executor.store(x, x, 16, "f16", "f16", True)
-    executor.allocate(2, 1)
+    executor.store(x, x, 16, "f16", "f16", True, 0)
+    executor.allocate([2], 1)
     executor.move_cells(0, turns, False, [0, 1], 64, 0, [-64] * 64)
     for layer, frequencies, pages, source, target, count in [
         (1, turns, [0], 1, 0, 1),

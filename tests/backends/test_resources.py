@@ -1,48 +1,167 @@
-import os
+"""The models of a process share one pool of threads and one memory budget."""
 
+import gc
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import psutil
 import pytest
 
-from forerun.backends.resources import free_memory, usable_cores
+from forerun import LLM, CacheFullError, _native
+from forerun.backends import resources
+from forerun.backends.resources import RESOURCES, MemoryBudget
+from forerun.cache.pool import Pool
+from tests.vision_checkpoints import asking, picture
 
-V1 = "4:cpu,cpuacct:/job\n3:memory:/job\n"
+TOKENS = np.random.default_rng(0).integers(3, 320, size=4000).tolist()
+OPTIONS = {"max_tokens": 20, "seed": 3, "ignore_eos": True}
+PAGE = 256 << 10
+BUDGET = 12 * PAGE
 
 
 @pytest.fixture
-def host(tmp_path, monkeypatch):
-    """A machine with 32 cores of two threads each, and the given files."""
-    monkeypatch.setattr(os, "sched_getaffinity", lambda _: set(range(64)), raising=False)
+def budget(monkeypatch):
+    """A new one, on a machine with room for 24 pages. It is checked whenever a page is taken."""
+    monkeypatch.setattr(RESOURCES, "memory", budget := MemoryBudget())
+    monkeypatch.setattr(resources, "free_memory", lambda: 2 * BUDGET - budget.resident)
+    take = Pool.take
 
-    def make(groups, limits):
-        siblings = "sys/devices/system/cpu/cpu{}/topology/thread_siblings_list"
-        files = {siblings.format(cpu): f"{cpu % 32},{cpu % 32 + 32}\n" for cpu in range(64)}
-        files |= {"proc/self/cgroup": groups} | {f"sys/fs/cgroup/{name}": text for name, text in limits.items()}
-        for name, text in files.items():
-            (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
-            (tmp_path / name).write_text(text)
-        return tmp_path
+    def checked(pool):
+        block = take(pool)
+        assert budget.resident <= budget.limit
+        return block
 
-    return make
-
-
-@pytest.mark.parametrize(
-    ("groups", "files", "cores"),
-    [
-        ("0::/\n", {"cpu.max": "max 100000\n"}, 32),
-        ("0::/\n", {"cpu.max": "200000 100000\n"}, 2),
-        ("0::/\n", {"cpu.max": "50000 100000\n"}, 1),
-        ("0::/pod/job\n", {"pod/cpu.max": "350000 100000\n", "pod/job/cpu.max": "max 100000\n"}, 3),
-        (V1, {"cpu,cpuacct/cpu.cfs_quota_us": "200000\n", "cpu,cpuacct/cpu.cfs_period_us": "100000\n"}, 2),
-        (V1, {"cpu,cpuacct/job/cpu.cfs_quota_us": "-1\n", "cpu,cpuacct/job/cpu.cfs_period_us": "100000\n"}, 32),
-    ],
-)
-def test_threads_fit_the_quota_and_the_physical_cores(host, groups, files, cores):
-    assert usable_cores(host(groups, files)) == cores
+    monkeypatch.setattr(Pool, "take", checked)
+    return budget
 
 
-def test_threads_fit_the_affinity(host, monkeypatch):
-    monkeypatch.setattr(os, "sched_getaffinity", lambda _: {0, 32, 5})
-    assert usable_cores(host("0::/\n", {})) == 2
+@pytest.fixture
+def load(tiny):
+    return lambda **options: LLM(tiny(num_hidden_layers=32), **{"draft": "off"} | options)
 
 
-def test_free_memory_fits_the_container(host):
-    assert free_memory(host("0::/\n", {"memory.max": "9000\n", "memory.stat": "anon 2000\nfile 6000\n"})) == 7000
+def resident(llm):
+    return llm._runtime.engine.runner.cache.memory.resident
+
+
+def fill(llm):
+    for start in range(0, 1500, 300):
+        llm.generate(TOKENS[start : start + 300], max_tokens=1)
+
+
+def test_a_lone_model_takes_the_whole_budget_and_no_more(budget, load):
+    fill(llm := load())
+    assert resident(llm) == budget.limit == BUDGET
+
+
+def test_idle_prefixes_give_way_to_a_later_model(budget, load):
+    fill(first := load())
+    second = load()
+    assert second.n_ctx == first.n_ctx == 512
+    expected = second.generate(TOKENS[:490], **OPTIONS).tokens
+    assert (resident(first), resident(second)) == (4 * PAGE, 8 * PAGE)
+    assert first.generate(TOKENS[:490], **OPTIONS).tokens == expected
+    for llm in first, second, first, second:
+        fill(llm)
+    assert min(resident(first), resident(second)) >= 5 * PAGE
+
+
+def test_recurrent_states_and_windowed_pages_give_way_too(budget, load, tiny):
+    others = [LLM(tiny("qwen35")), LLM(tiny("gemma3"))]
+    expected = [llm.generate(TOKENS[:400], **OPTIONS).tokens for llm in others]
+    with load().context() as context:
+        batch = context.batch()
+        for _ in range(2):
+            batch.add(context.sequence(), TOKENS[: 6 * 64], "none")
+        context.decode(batch)
+        assert list(map(resident, others)) == [0, 0]
+    assert [llm.generate(TOKENS[:400], **OPTIONS).tokens for llm in others] == expected
+
+
+def test_a_closed_model_returns_its_share(budget, load):
+    gc.disable()
+    try:
+        fill(llm := load())
+        llm.close()
+        assert budget.resident == 0
+    finally:
+        gc.enable()
+
+
+def test_cache_ram_caps_one_model(budget, load):
+    fill(small := load(cache_ram=2))
+    assert (resident(small), budget.limit) == (8 * PAGE, BUDGET)
+    small.close()
+    fill(large := load(cache_ram=5))
+    assert resident(large) == 20 * PAGE
+
+
+def test_pages_that_a_context_holds_are_not_taken(budget, load):
+    first, second = load(), load()
+    with first.context() as context:
+        sequence, batch = context.sequence(), context.batch()
+        batch.add(sequence, TOKENS[:500])
+        context.decode(batch)
+        with pytest.raises(CacheFullError, match="3 MiB that this process's KV caches share"):
+            second.generate(TOKENS[:300], **OPTIONS)
+    assert len(second.generate(TOKENS[:300], **OPTIONS).tokens) == 20
+
+
+def test_a_stream_that_nobody_reads_is_preempted_for_another_model(budget, load):
+    first, second = load(), load()
+    stream = first.stream(TOKENS[:490], **OPTIONS)
+    start = next(stream)
+    expected = second.generate(TOKENS[:490], **OPTIONS).text
+    assert start + "".join(stream) == expected
+
+
+def test_busy_models_take_turns_with_the_budget(budget, load):
+    prompts = [TOKENS[at : at + 300] for at in range(5)]
+    expected = [out.tokens for out in load().generate(prompts, **OPTIONS)]
+    with ThreadPoolExecutor(3) as pool:
+        for outs in pool.map(lambda llm: llm.generate(prompts, **OPTIONS), [load(threads=2) for _ in range(3)]):
+            assert [out.tokens for out in outs] == expected
+
+
+def test_memory_that_gives_way_goes_back_to_the_system(tiny):
+    llm = LLM(tiny(num_hidden_layers=32), cache_type_k="f32", cache_type_v="f32")
+    for start in range(8):
+        llm.generate(TOKENS[start : start + 500], max_tokens=1)
+    held, before = resident(llm), psutil.Process().memory_info().rss
+    llm._runtime.engine.runner.cache.memory.shrink(held)
+    assert held == 32 << 20
+    assert not psutil.LINUX or psutil.Process().memory_info().rss < before - 0.8 * held
+
+
+def test_models_drafts_and_encoders_start_no_threads_of_their_own(tiny, sighted, monkeypatch):
+    monkeypatch.setattr(RESOURCES, "threads", _native.ThreadPool(2))
+    models = [LLM(tiny(), threads=3, draft_model=tiny()), LLM(sighted(), threads=2), LLM(tiny("qwen3"), threads=3)]
+    for llm in models:
+        llm.generate(TOKENS[:100], **OPTIONS)
+    models[1].chat(asking(picture(101, 58), "?"), max_tokens=1)
+    assert RESOURCES.threads.size == 2
+
+
+def test_models_that_step_at_once_keep_their_bits(tiny):
+    sizes = {"hidden_size": 128, "intermediate_size": 512}
+    models = [LLM(tiny(**sizes), threads=threads, threads_batch=4, n_ubatch=40) for threads in (2, 3, 4)]
+    expected = LLM(tiny(**sizes), threads=1).logits(TOKENS[:290]).tobytes()
+    with ThreadPoolExecutor(3) as pool:
+        assert all(pool.map(lambda llm: all(llm.logits(TOKENS[:290]).tobytes() == expected for _ in range(30)), models))
+
+
+def test_a_step_that_is_stuck_in_the_native_core_holds_up_no_other_model(tiny):
+    executor = _native.Executor("portable", RESOURCES.threads, 4, 4, 0)
+    x, inside, done = executor.buffer(16), threading.Event(), threading.Event()
+    executor.call([x], lambda _: inside.set() or done.wait(60), None)
+    executor.select_outputs([x], 16)
+    executor.allocate([1], 1)
+    with ThreadPoolExecutor(1) as pool:
+        step = pool.submit(
+            executor.run, [1], np.zeros(0, np.float32), [(0, 1, [[0]], 0, 0, 0, [], 0, 0, [])], [], [None]
+        )
+        assert inside.wait(60)
+        assert len(LLM(tiny(), threads=4).generate(TOKENS[:100], **OPTIONS).tokens) == 20
+        assert not step.done()
+        done.set()

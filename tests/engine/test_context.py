@@ -44,6 +44,19 @@ def test_forks_and_cuts_continue_like_fresh_sequences(llm, context):
     assert np.array_equal(feed(context, parent, TOKENS[100:]), llm.logits(TOKENS)[100:])
 
 
+@pytest.mark.parametrize("family", ["llama", "gemma3", "qwen35"])
+@pytest.mark.parametrize("way", ["release", "close"])
+def test_what_a_released_sequence_committed_is_reused(tiny, family, way):
+    llm = LLM(tiny(family))
+    with llm.context() as context:
+        feed(context, sequence := context.sequence(), TOKENS, keep=130)
+        if way == "release":
+            context.release(sequence)
+            assert len(context.sequence(TOKENS)) == 130
+    out = llm.generate(TOKENS, max_tokens=5, seed=1)
+    assert (out.timings.cache_n, out.tokens) == (130, LLM(tiny(family)).generate(TOKENS, max_tokens=5, seed=1).tokens)
+
+
 def test_embedding_rows_stand_for_tokens(llm, context, tiny):
     rows = GGUFFile(tiny()).tensors["token_embd.weight"].to_float()[TOKENS[:5]]
     sequence, batch = context.sequence(), context.batch()

@@ -91,7 +91,7 @@ def test_a_shift_of_one_layer_equals_evaluating_what_is_left(tiny, family, cache
     for kind in CpuBackend, ReferenceBackend:
         runner = one_layer(tiny, kind, family, cache)
         evaluate(runner, sequence := runner.cache.start(), PROMPT)
-        runner.backend.move_cells(sequence.pages, 40, 3, [-37] * 50)
+        runner.backend.move_cells(0, sequence.pages, 40, 3, [-37] * 50)
         del sequence.tokens[3:40]
         fresh = evaluate(runner, runner.cache.start(), [*PROMPT[:3], *PROMPT[40:], 7])
         np.testing.assert_allclose(evaluate(runner, sequence, [7]), fresh, atol=tolerance * np.abs(fresh).max())
@@ -102,7 +102,7 @@ def test_self_extend_of_one_layer_equals_evaluating_at_the_divided_positions(tin
     extended, divided = runner.cache.start(), runner.cache.start()
     for start in 0, 40:
         evaluate(runner, extended, PROMPT[start : start + 40])
-        window.edit(runner, extended)
+        window.edit(runner.cache, extended)
     for index, token in enumerate(PROMPT[:81]):
         divided.lag = index - index // 4
         expected = evaluate(runner, divided, [token])

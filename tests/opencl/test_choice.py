@@ -101,7 +101,7 @@ def test_a_large_buffer_is_claimed_in_pieces(device, monkeypatch):
 
 def test_an_encoder_takes_only_the_pages_that_a_step_can_use(encoder):
     llm = LLM(encoder("bert"), device="opencl")
-    assert llm._runtime.backend.page_count <= max(512, llm.n_ctx)
+    assert llm._runtime.backend.layout.groups[0].page_count <= max(512, llm.n_ctx)
 
 
 def test_without_a_driver_or_the_extra(tiny, tmp_path):

@@ -6,7 +6,12 @@ import numpy as np
 import pytest
 
 from forerun import LLM
+from forerun.backends.choice import open_backend
+from forerun.graph.backend import BackendOptions
+from tests import test_runner as outputs
 from tests.adapters import write_control_vector, write_lora
+from tests.cache import test_saved as saved
+from tests.cache import test_windowed as windowed
 from tests.checkpoints import FAMILIES, TEXT
 from tests.engine.test_drafting import Oracle
 from tests.engine.test_media import MESSAGES
@@ -79,6 +84,51 @@ def test_a_state_saved_under_one_backend_resumes_under_another(tiny, tmp_path, c
             LLM(tiny(), **second).generate(TOKENS[:101], **SAMPLED).tokens,
         )
         assert "evaluating its tokens again" in caplog.text
+
+
+@pytest.mark.parametrize("layers", [2, 5])
+def test_windowed_layers_free_their_pages(tiny, layers, tmp_path):
+    def load(**options):
+        model = tiny("gemma4", max_position_embeddings=16384)
+        return LLM(model, **{"n_ctx": 1200, "draft": "off", "device": "opencl", "n_gpu_layers": layers} | options)
+
+    with windowed.keeping_all():
+        expected = load().logits(windowed.TOKENS[:1001])
+    with load(n_ubatch=128).context() as context:
+        windowed.feed(context, sequence := context.sequence(), windowed.TOKENS[:1000])
+        context.save(sequence, tmp_path / "state")
+    assert (tmp_path / "state").read_bytes()[8] == 4
+    with load().context() as context:
+        sequence = context.load(tmp_path / "state")
+        for length in 1000, 150:
+            context.truncate(sequence, length)
+            assert (
+                windowed.feed(context, sequence, windowed.TOKENS[length:][:1]).tobytes() == expected[length].tobytes()
+            )
+    full, window = load(n_ctx=16384)._runtime.backend.layout.groups
+    assert window.page_count < 0.35 * full.page_count
+
+
+def test_windowed_cells_move_as_on_the_cpu(tiny, sampled):
+    options = SAMPLED | {"context_shift": True, "n_keep": 5, "max_tokens": 12}
+    for where in {}, {"device": "opencl"}:
+        LLM(tiny("gemma3", "F32"), **EXACT | {"n_ctx": 1024, "n_ubatch": 128}, **where).generate(
+            windowed.TOKENS[:1020], **options
+        )
+    assert_close(*np.frombuffer(b"".join(sampled), np.float32).reshape(2, 12, -1), 1e-3)
+
+
+@pytest.mark.parametrize("cache", ["f16", "q8_0"])
+def test_a_saved_state_holds_only_its_own_cells(tiny, cache, tmp_path):
+    options = {"device": "opencl", "n_gpu_layers": 2, "cache_type_k": cache, "cache_type_v": cache}
+    saved.check_own_cells_only(lambda: LLM(tiny("gemma3"), **options), tmp_path)
+
+
+@pytest.mark.parametrize("layers", [1, 2, 3])
+def test_a_step_gives_several_outputs(tiny, device, layers):
+    program = outputs.with_more_outputs(tiny(weights="F32"))
+    options = BackendOptions(512, key_type="f32", value_type="f32", device_layers=layers)
+    outputs.check_outputs(open_backend(program, options, device), program)
 
 
 def test_adapters(tiny, tmp_path):

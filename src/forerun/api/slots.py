@@ -7,7 +7,6 @@ from pathlib import Path
 from forerun.api.choice import Choice
 from forerun.cache.scope import EVERYONE, Scope
 from forerun.engine.request import Request
-from forerun.engine.saved import read_state, write_state
 from forerun.errors import InputError, ModelError, QueueFullError
 from forerun.graph.prompt import Prompt
 from forerun.runtime import Runtime
@@ -28,7 +27,7 @@ class Slot:
         runner = runtime.engine.runner
         sequence = runner.cache.start(self.tokens, self.scope)
         try:
-            write_state(path, runner, runtime.identity, sequence)
+            runner.save_state(path, runtime.identity, sequence)
             return len(sequence)
         finally:
             runner.cache.release(sequence)
@@ -36,7 +35,7 @@ class Slot:
     def restore(self, runtime: Runtime, path: Path, scope: Scope) -> int:
         if not path.is_file():
             raise ModelError(f"{path}: there is no such file")
-        sequence = read_state(path, runtime.engine.runner, runtime.identity, scope)
+        sequence = runtime.engine.runner.load_state(path, runtime.identity, scope)
         self.tokens, self.scope, self.used = sequence.tokens[:], scope, time.monotonic()
         runtime.engine.runner.cache.release(sequence)
         return len(self.tokens)

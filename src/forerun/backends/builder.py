@@ -7,8 +7,9 @@ from forerun.backends.fusion import ExpertProducts, Products, Stage, fuse, profi
 from forerun.backends.weights import Matrices
 from forerun.graph import ops
 from forerun.graph.backend import BackendOptions, Observer
+from forerun.graph.layout import LayerBytes
 from forerun.graph.ops import Floats, Op
-from forerun.graph.program import Program
+from forerun.graph.program import LOGITS, Program
 
 
 class Builder:
@@ -20,13 +21,18 @@ class Builder:
         self._buffers: dict[Op, int] = {}
         self._layers: dict[Op, int] = {}
         self._turns: dict[ops.Rotation, int] = {}
+        self.layers: list[LayerBytes] = []
+        self.results: list[Op] = []  # the outputs, in the executor's order
 
     def build(self) -> None:
         stages = fuse(self._program, norms=not self._options.observer)
         last_read = {value: index for index, stage in enumerate(stages) for value in stage.inputs}
         # After this stage no row affects another, so only the rows that want logits go on.
         last_mixing = max(index for index, stage in enumerate(stages) if _needs_all_rows(stage))
-        logits, spare = self._program.ops[-1], dict[int, list[int]]()
+        logits, spare = self._program.outputs[LOGITS], dict[int, list[int]]()
+        unreported = [op for op in dict.fromkeys(self._program.outputs.values()) if op is not logits]
+        for window in self._program.windows[1:]:
+            self._executor.group(window)
         for index, stage in enumerate(stages):
             for value in filter(_takes_a_buffer, results(stage)):
                 if value is not logits:
@@ -35,14 +41,17 @@ class Builder:
             if self._options.observer:
                 self._observe(stage, self._options.observer)
             self._append(stage)
-            if self._program.hidden in results(stage) and self._program.hidden is not logits:
-                self._executor.hidden(self._buffers[self._program.hidden])
             for value in filter(_takes_a_buffer, dict.fromkeys(stage.inputs)):
-                if last_read[value] == index:
+                if last_read[value] == index and value not in unreported:
                     spare.setdefault(value.width, []).append(self._buffers.pop(value))
             if index == last_mixing:
                 live = [*self._buffers.values(), *self._turns.values()]
                 self._buffers[logits] = self._executor.select_outputs(live, logits.width)
+            for value in [value for value in unreported if index >= last_mixing and value in self._buffers]:
+                self._executor.result(self._buffers[value])
+                self.results.append(value)
+                unreported.remove(value)
+        self.results.append(logits)
 
     def _append(self, stage: Stage) -> None:
         executor, at = self._executor, self._buffers
@@ -73,7 +82,10 @@ class Builder:
                 executor.rope(at[x], self._turns_of(rotation), head_size, rotation.interleaved, at[stage])
             case ops.Cells(key, value, head_size, kept):
                 types = self._options.key_type, self._options.value_type
-                self._layers[stage] = executor.store(at[key], at[value], head_size, *types, kept)
+                group = self._program.states[stage].group
+                before = executor.page_bytes(group)
+                self._layers[stage] = executor.store(at[key], at[value], head_size, *types, kept, group)
+                self.layers.append(LayerBytes(group, executor.page_bytes(group) - before))
             case ops.Attention(query, cells, scale, window, cap, slopes, sinks, reach, biases):
                 layer = self._layers[cells]
                 executor.attention(at[query], layer, scale, window, cap, slopes, sinks, reach, biases, at[stage])

@@ -4,7 +4,7 @@ from collections import defaultdict
 from dataclasses import dataclass
 
 from forerun.formats.gguf import Tensor
-from forerun.graph.ops import Add, Apply, ExpertMatMul, Function, Gated, MatMul, Norm, Op
+from forerun.graph.ops import Add, Apply, ExpertMatMul, Function, Gated, Given, MatMul, Norm, Op
 from forerun.graph.program import Program
 
 IDENTITY = Function("identity")
@@ -72,9 +72,11 @@ def fuse(program: Program, *, norms: bool = True) -> list[Stage]:
     for op in program.ops:
         for operand in op.inputs:
             users[operand].append(op)
+    for output in program.outputs.values():
+        users[output].append(Given(0, 0))  # it stands for the caller, so that the value is not fused away
 
     def is_prologue(op: Op) -> bool:
-        whole_row = norms and isinstance(op, Norm) and len(op.weight) == op.width and op is not program.hidden
+        whole_row = norms and isinstance(op, Norm) and len(op.weight) == op.width
         return whole_row and all(isinstance(user, MatMul) for user in users[op])
 
     def are_a_pair(gate: Op, up: Op) -> bool:

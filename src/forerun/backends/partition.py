@@ -10,7 +10,7 @@ from itertools import groupby
 
 from forerun.graph import ops
 from forerun.graph.ops import Floats, Op
-from forerun.graph.program import Program, trace
+from forerun.graph.program import HIDDEN, LOGITS, Program, trace
 
 _BLOCK = re.compile(r"blk\.(\d+)\.")
 
@@ -32,7 +32,7 @@ def layers_of(program: Program) -> list[list[Op]]:
     named = {op: int(found[1]) for op in program.ops if (found := _BLOCK.search(_weight_name(op)))}
     head, layer = max(named.values(), default=-1) + 1, dict[Op, int]()
     for op in (op for op in program.ops if op.inputs):
-        latest = head if program.hidden in op.inputs else max(layer.get(value, 0) for value in op.inputs)
+        latest = head if program.outputs[HIDDEN] in op.inputs else max(layer.get(value, 0) for value in op.inputs)
         layer[op] = max(named.get(op, 0), latest)
     readers = defaultdict(list)
     for op, index in layer.items():
@@ -70,6 +70,13 @@ def split(
     parts, twins = list[Part](), dict[Op, Op]()  # for each value, the one in the CPU's program
     layers = [(index in offloaded, layer) for index, layer in enumerate(layers_of(program)) if layer]
     runs = [(away, [op for _, layer in run for op in layer]) for away, run in groupby(layers, lambda pair: pair[0])]
+    outputs = list(program.outputs.values())
+
+    def on_cpu(logits: Op, **named: Op) -> Program:
+        traced = trace(logits, **named)
+        states = {twins[op]: spec for op, spec in program.states.items() if op in twins}
+        return replace(traced, states=states, windows=program.windows)
+
     for index, (away, own) in enumerate(runs):
         if not away:
             twins |= {op: op for op in with_sources(own) if not op.inputs}
@@ -77,17 +84,18 @@ def split(
                 twins[op] = _with_inputs(op, twins)
             continue
         inside = dict.fromkeys(with_sources(own))
-        inputs = [value for value in _read_by(own) if value not in inside]
+        is_last = index == len(runs) - 1  # that part gives all outputs, so those of earlier layers pass through it
+        inputs = [value for value in dict.fromkeys(_read_by(own) + outputs * is_last) if value not in inside]
         carried = ops.Join([twins[value] for value in inputs]) if inputs else None
-        if index == len(runs) - 1:
+        if is_last:
             parts.append(Part(replace(program, ops=list(inside)), inputs))
-            return trace(carried) if carried else None, parts
-        read_later = _read_by([op for _, later in runs[index + 1 :] for op in later])
-        outputs = ops.Join([value for value in read_later if value in inside and value.inputs])
-        parts.append(Part(replace(program, ops=[*inside, outputs], hidden=outputs), inputs))
-        called = ops.Call(carried, outputs.width, partial(call, len(parts) - 1))
-        twins |= zip(outputs.parts, called.split(*(value.width for value in outputs.parts)), strict=True)
-    return trace(twins[program.ops[-1]], twins[program.hidden]), parts
+            return on_cpu(carried) if carried else None, parts
+        read_later = dict.fromkeys(_read_by([op for _, later in runs[index + 1 :] for op in later]) + outputs)
+        results = ops.Join([value for value in read_later if value in inside and value.inputs])
+        parts.append(Part(replace(program, ops=[*inside, results], outputs={LOGITS: results}), inputs))
+        called = ops.Call(carried, results.width, partial(call, len(parts) - 1))
+        twins |= zip(results.parts, called.split(*(value.width for value in results.parts)), strict=True)
+    return on_cpu(**{name: twins[op] for name, op in program.outputs.items()}), parts
 
 
 def _weight_name(op: Op) -> str:

@@ -1,18 +1,19 @@
 """The slow, clear twin of every op, in NumPy. It quantises no activations and makes no promise about bits."""
 
 import math
-from collections import defaultdict
-from collections.abc import Callable, Sequence
+import sys
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
 
 import numpy as np
 from numpy.typing import NDArray
 
 from forerun.graph import ops
-from forerun.graph.backend import PAGE_TOKENS, BackendOptions, pages_for
+from forerun.graph.backend import BackendOptions, Outputs
 from forerun.graph.batch import Batch, Span
+from forerun.graph.layout import NO_PAGE, PAGE_TOKENS, CacheLayout, LayerBytes, PageGroup, pages_for
 from forerun.graph.ops import Floats, Op
-from forerun.graph.program import Program
+from forerun.graph.program import LOGITS, Program
 
 
 def _sigmoid(x: np.ndarray) -> np.ndarray:
@@ -41,27 +42,28 @@ class ReferenceBackend:
     """
 
     arithmetic = "reference"
-    slot_count = 0
 
     def __init__(self, program: Program, options: BackendOptions) -> None:
-        self._program = program
-        self.page_count = 16 * pages_for(options.n_ctx)
-        self._columns: dict[Op, slice] = {}  # of a cell, which holds the inputs of each op that looks back
-        width = 0
-        for op in program.ops:
-            if isinstance(op, ops.Cells | ops.Convolution | ops.DeltaRule):
-                self._columns[op] = slice(width, width := width + sum(value.width for value in op.inputs))
-        self.page_bytes = 4 * PAGE_TOKENS * width
-        self._pages: dict[int, Floats] = defaultdict(lambda: np.zeros((PAGE_TOKENS, width), np.float32))
+        self._program, self._widths, layers = program, [0] * len(program.windows), list[LayerBytes]()
+        self._columns: dict[Op, slice] = {}  # of a cell, which holds the inputs of each op of its group that looks back
+        for op in filter(program.states.__contains__, program.ops):
+            group, width = program.states[op].group, sum(value.width for value in op.inputs)
+            self._columns[op] = slice(self._widths[group], self._widths[group] + width)
+            self._widths[group] += width
+            layers.append(LayerBytes(group, 4 * PAGE_TOKENS * width))
+        count, sizes = 16 * pages_for(options.n_ctx), (4 * PAGE_TOKENS * width for width in self._widths)
+        groups = [PageGroup(window, count, size, size) for window, size in zip(program.windows, sizes, strict=True)]
+        self.layout = CacheLayout(groups, layers, options.step_rows, sys.maxsize)
+        self._pages: dict[tuple[int, int], Floats] = {}  # by group and number
 
-    def run(self, batch: Batch, *, hidden: bool = False) -> Floats:
+    def run(self, batch: Batch, *, names: Collection[str] = (LOGITS,)) -> Outputs:
         """Goes op by op, since a span may see the cells of a later one."""
         values: dict[Op, list[np.ndarray]] = {}
         spans = [span for span in batch if not span.is_source]
         for span in batch:
             if span.embeddings is not None and span.is_source:
                 for index, row in enumerate(span.embeddings, span.start):
-                    self._cell(span.sequence.pages, index)[:] = row
+                    self._cell(0, span.sequence.tables[0], index)[:] = row
         for op in self._program.ops:
             inputs = [[values[value][at] for value in op.inputs] for at in range(len(spans))]
             if op in self._columns:
@@ -69,18 +71,38 @@ class ReferenceBackend:
                     self._store(op, span, own)
                 inputs = [self._recall(op, span) for span in spans]
             values[op] = [_result(op, span, own) for span, own in zip(spans, inputs, strict=True)]
-        last = self._program.hidden if hidden else self._program.ops[-1]
-        wanted = (rows[list(span.outputs)] for span, rows in zip(spans, values[last], strict=True))
-        return np.concatenate([np.empty((0, last.width), np.float32), *wanted])
 
-    def copy_page(self, source: int, target: int) -> None:
-        self._pages[target] = self._pages[source].copy()
+        def wanted(op: Op) -> Floats:
+            parts = (rows[list(span.outputs)] for span, rows in zip(spans, values[op], strict=True))
+            return np.concatenate([np.empty((0, op.width), np.float32), *parts])
 
-    def read_page(self, index: int) -> NDArray[np.uint8]:
-        return self._pages[index].flatten().view(np.uint8)
+        return {name: wanted(self._program.outputs[name]) for name in names}
 
-    def write_page(self, index: int, content: NDArray[np.uint8]) -> None:
-        self._pages[index][:] = content.view(np.float32).reshape(self._pages[index].shape)
+    def copy_page(self, group: int, source: int, target: int) -> None:
+        self._pages[group, target] = self._page(group, source).copy()
+
+    def read_page(self, group: int, index: int, cells: int = PAGE_TOKENS) -> NDArray[np.uint8]:
+        page = self._page(group, index).copy()
+        page[cells:] = 0
+        layers = (page[:, columns].ravel() for columns in self._layers(group))
+        return np.concatenate([np.empty(0, np.float32), *layers]).view(np.uint8)
+
+    def write_page(self, group: int, index: int, content: NDArray[np.uint8]) -> None:
+        for columns in self._layers(group):
+            layer = content.view(np.float32)[columns.start * PAGE_TOKENS : columns.stop * PAGE_TOKENS]
+            self._page(group, index)[:, columns] = layer.reshape(PAGE_TOKENS, -1)
+
+    def discard_page(self, group: int, index: int) -> None:
+        self._pages.pop((group, index), None)
+
+    def move_cells(self, group: int, pages: Sequence[int], source: int, target: int, deltas: Sequence[int]) -> None:
+        for index, delta in enumerate(deltas):
+            cell = self._cell(group, pages, target + index)
+            cell[:] = self._cell(group, pages, source + index)
+            for op in self._program.cells:
+                if op.rotation and self._program.states[op].group == group:
+                    keys = cell[self._columns[op]].reshape(2, -1, op.head_size)[:1]
+                    keys[:] = _rope(keys, np.full((1, 3), delta), replace(op.rotation, scale=1.0))
 
     def copy_state(self, source: int, target: int) -> None:
         raise IndexError("there are no slots")
@@ -88,26 +110,35 @@ class ReferenceBackend:
     def state(self, slot: int) -> NDArray[np.uint8]:
         raise IndexError("there are no slots")
 
-    def move_cells(self, pages: Sequence[int], source: int, target: int, deltas: Sequence[int]) -> None:
-        for index, delta in enumerate(deltas):
-            cell = self._cell(pages, target + index)
-            cell[:] = self._cell(pages, source + index)
-            for op in self._program.cells:
-                if op.rotation:
-                    keys = cell[self._columns[op]].reshape(2, -1, op.head_size)[:1]
-                    keys[:] = _rope(keys, np.full((1, 3), delta), replace(op.rotation, scale=1.0))
+    def read_state(self, slot: int, rows: int) -> NDArray[np.uint8]:
+        raise IndexError("there are no slots")
 
-    def _cell(self, pages: Sequence[int], index: int) -> Floats:
-        cell: Floats = self._pages[pages[index // PAGE_TOKENS]][index % PAGE_TOKENS]
+    def discard_state(self, slot: int) -> None:
+        raise IndexError("there are no slots")
+
+    def _layers(self, group: int) -> list[slice]:
+        return [columns for op, columns in self._columns.items() if self._program.states[op].group == group]
+
+    def _page(self, group: int, index: int) -> Floats:
+        if (group, index) not in self._pages:
+            self._pages[group, index] = np.zeros((PAGE_TOKENS, self._widths[group]), np.float32)
+        return self._pages[group, index]
+
+    def _cell(self, group: int, pages: Sequence[int], index: int) -> Floats:
+        if (page := pages[index // PAGE_TOKENS]) == NO_PAGE:
+            return np.zeros(self._widths[group], np.float32)
+        cell: Floats = self._page(group, page)[index % PAGE_TOKENS]
         return cell
 
     def _store(self, op: Op, span: Span, inputs: list[np.ndarray]) -> None:
+        group = self._program.states[op].group
         for index, row in enumerate(np.hstack(inputs), span.start):
-            self._cell(span.sequence.pages, index)[self._columns[op]] = row
+            self._cell(group, span.sequence.tables[group], index)[self._columns[op]] = row
 
     def _recall(self, op: Op, span: Span) -> list[np.ndarray]:
-        """The op's inputs for all of the sequence that the span may see."""
-        cells = [self._cell(span.sequence.pages, at)[self._columns[op]] for at in range(max(span.end, span.sight))]
+        """The op's inputs for all of the sequence that the span may see, with zeros where a page was freed."""
+        group, end = self._program.states[op].group, max(span.end, span.sight)
+        cells = [self._cell(group, span.sequence.tables[group], at)[self._columns[op]] for at in range(end)]
         return np.hsplit(np.stack(cells), np.cumsum([value.width for value in op.inputs])[:-1])
 
 

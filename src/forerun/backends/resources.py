@@ -1,49 +1,135 @@
-"""The cores and memory that this process may use, which in a container are fewer than the machine has."""
+"""What all the models of a process share: one pool of threads, and one memory budget for their KV caches."""
 
-import math
 import os
-from collections.abc import Iterator
-from pathlib import Path
+import threading
+import weakref
+from collections.abc import Callable
+from functools import cached_property, wraps
+from typing import ParamSpec, Protocol, TypeVar
 
-import psutil
+from forerun import _native
+from forerun.backends.machine import free_memory, usable_cores
 
-
-def usable_cores(root: Path = Path("/")) -> int:
-    """Physical cores within the affinity mask and the CPU quota. Two threads on one core only share its units."""
-    if not hasattr(os, "sched_getaffinity"):
-        return psutil.cpu_count(logical=False) or 1
-    topology = "sys/devices/system/cpu/cpu{}/topology/thread_siblings_list"
-    cores = len({tuple(_words(root / topology.format(cpu))) or cpu for cpu in os.sched_getaffinity(0)})
-    for group in _control_groups(root, "cpu"):
-        limit = _words(group / "cpu.max") or _words(group / "cpu.cfs_quota_us") + _words(group / "cpu.cfs_period_us")
-        if len(limit) == 2 and limit[0].isdigit():
-            cores = min(cores, math.floor(int(limit[0]) / int(limit[1])))  # past its quota, every thread is paused
-    return max(cores, 1)
+Arguments = ParamSpec("Arguments")
+Result = TypeVar("Result")
 
 
-def free_memory(root: Path = Path("/")) -> int:
-    """Bytes that can be allocated without swapping. Cached files count as free."""
-    free = int(psutil.virtual_memory().available)
-    for group in _control_groups(root, "memory"):
-        limit = _words(group / "memory.max") or _words(group / "memory.limit_in_bytes")
-        if limit and limit[0].isdigit():
-            words = _words(group / "memory.stat")
-            usage = dict(zip(words[::2], words[1::2], strict=True))
-            free = min(free, int(limit[0]) - int(usage.get("anon") or usage.get("total_rss") or 0))
-    return max(free, 0)
+class Tenant(Protocol):
+    """One model's KV cache."""
+
+    @property
+    def resident(self) -> int:
+        """The host bytes of its pages and slots that are in use, or free and not yet given back to the system."""
+
+    @property
+    def promised(self) -> int: ...
+
+    def shrink(self, excess: int) -> None:
+        """Gives back that many bytes, as far as no sequence holds them."""
+
+    def ask_to_preempt(self) -> bool:
+        """Says that another model waits for memory. Returns whether it has running requests, which will free some."""
 
 
-def _control_groups(root: Path, controller: str) -> Iterator[Path]:
-    """The folders of our control group and of those above it, in either version of the hierarchy."""
-    for line in _words(root / "proc/self/cgroup", "\n"):
-        _, controllers, path = line.split(":", 2)
-        if not controllers or controller in controllers.split(","):
-            group = Path(path.lstrip("/"))
-            yield from (root / "sys/fs/cgroup" / controllers / folder for folder in (group, *group.parents))
+class MemoryBudget:
+    """Half of free memory, or what users have asked for if that is more. Pages count from their first use.
+
+    A model that is gone has no share, since only weak references are kept.
+    """
+
+    def __init__(self) -> None:
+        self._tenants = weakref.WeakSet[Tenant]()
+        self._half, self._measured_with = 0, 0
+
+    @property
+    def resident(self) -> int:
+        return sum(tenant.resident for tenant in self._others(None))
+
+    @property
+    def limit(self) -> int:
+        tenants = self._others(None)
+        if len(tenants) < self._measured_with:  # a model has gone, and its weights with it
+            self.measure()
+        return max(self._half, sum(tenant.promised for tenant in tenants))
+
+    def measure(self) -> int:
+        """Sets the budget anew, once a model's weights are loaded."""
+        with RESOURCES.lock:
+            self._half, self._measured_with = (free_memory() + self.resident) // 2, len(self._tenants)
+            return self._half
+
+    def join(self, tenant: Tenant) -> None:
+        with RESOURCES.lock:
+            self._tenants.add(tenant)
+            self._measured_with = len(self._tenants)
+
+    def make_room(self, tenant: Tenant, size: int, *, fairly: bool) -> bool:
+        """Takes idle memory from others until `size` more bytes fit. `fairly` leaves each as much as the tenant."""
+        if not (others := self._others(tenant)):
+            return True  # its own cap is all that limits a lone model
+        limit = self.limit
+        for other in sorted(others, key=lambda other: -other.resident):
+            if (excess := self.resident + size - limit) > 0:
+                even = (other.resident + tenant.resident + size - excess) // 2
+                other.shrink(min(excess, other.resident - even) if fairly else excess)
+        return self.resident + size <= limit
+
+    def ask_others_to_preempt(self, tenant: Tenant) -> bool:
+        """Returns whether waiting can help."""
+        answers = [other.ask_to_preempt() for other in self._others(tenant)]
+        return any(answers)
+
+    def _others(self, tenant: Tenant | None) -> list[Tenant]:
+        with RESOURCES.lock:
+            return [other for other in self._tenants if other is not tenant]
 
 
-def _words(path: Path, separator: str | None = None) -> list[str]:
-    try:
-        return [word for word in path.read_text().split(separator) if word]
-    except OSError:
-        return []
+class Resources:
+    def __init__(self) -> None:
+        self.memory = MemoryBudget()
+        self.lock = threading.RLock()  # over the bookkeeping of every cache, since one model may evict another's pages
+
+    @cached_property
+    def threads(self) -> _native.ThreadPool:
+        return _native.ThreadPool(usable_cores())
+
+    def _enter_child(self) -> None:
+        self.lock.release()
+        vars(self).pop("threads", None)  # its workers stayed with the parent; models that have it run on one thread
+
+
+RESOURCES = Resources()
+
+
+def locked(method: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
+    @wraps(method)
+    def call(*arguments: Arguments.args, **keywords: Arguments.kwargs) -> Result:
+        with RESOURCES.lock:
+            return method(*arguments, **keywords)
+
+    return call
+
+
+class Forkable(Protocol):
+    def after_fork(self) -> None:
+        """Runs in a new child process, which has only the thread that forked."""
+
+
+_forkable = weakref.WeakSet[Forkable]()
+
+
+@locked
+def tell_of_forks(listener: Forkable) -> None:
+    _forkable.add(listener)
+
+
+def _after_fork() -> None:
+    RESOURCES._enter_child()
+    for listener in list(_forkable):
+        listener.after_fork()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(
+        before=RESOURCES.lock.acquire, after_in_parent=RESOURCES.lock.release, after_in_child=_after_fork
+    )

@@ -9,7 +9,7 @@ from gguf import GGML_QUANT_SIZES, GGMLQuantizationType, quantize
 from numpy.typing import NDArray
 
 from forerun import _native
-from forerun.backends.resources import free_memory
+from forerun.backends.machine import free_memory
 from forerun.formats.gguf import Tensor
 from forerun.graph.ops import ExpertMatMul, Lookup, MatMul
 from forerun.graph.program import Program

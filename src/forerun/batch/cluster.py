@@ -11,7 +11,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from forerun.backends.resources import usable_cores
+from forerun.backends.machine import usable_cores
 from forerun.batch.job import Workers
 from forerun.batch.ray_session import LOCAL, PROXY_VARIABLES, ray_session
 from forerun.batch.record import Record, difference

@@ -1,38 +1,30 @@
-"""Who owns which KV page. The bytes are the backend's.
+"""A model's KV cache: its sequences, and which pages each holds in every group. The bytes are the backend's."""
 
-A page is held by sequences, by the prefix index, or by both. A page with several holders is never written: a sequence
-that is about to write to one gets a copy.
-"""
+import sys
+from collections.abc import Iterable, Mapping
+from itertools import takewhile
 
-from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from itertools import chain, takewhile
+import numpy as np
 
-from forerun.cache.prefixes import PrefixIndex
+from forerun.backends.resources import locked
+from forerun.cache.memory import CacheMemory
+from forerun.cache.pool import Pool
 from forerun.cache.scope import EVERYONE, Scope
 from forerun.cache.sequence import Sequence
-from forerun.cache.states import States
+from forerun.cache.windowed import Writes
 from forerun.errors import CacheFullError, InputError
-from forerun.graph.backend import PAGE_TOKENS, pages_for
-from forerun.graph.prompt import EMBEDDED, Prompt
+from forerun.graph.backend import Backend
+from forerun.graph.layout import NO_PAGE, PAGE_TOKENS, pages_for
+from forerun.graph.prompt import Prompt
 from forerun.graph.state import State
 
 
 class Cache:
-    def __init__(
-        self,
-        page_count: int,
-        copy_page: Callable[[int, int], None],
-        states: States | None = None,
-        spare: int | None = None,
-    ) -> None:
+    def __init__(self, backend: Backend, spare: int | None = None) -> None:
         """With `spare`, old prefixes get only that many pages beyond the most that sequences have held at once."""
-        self._page_count, self._copy_page = page_count, copy_page
+        self.backend, self.layout, self.memory = backend, backend.layout, CacheMemory(backend)
+        self._full, self.windowed, self.states = self.memory.full, self.memory.windowed, self.memory.states
         self._spare, self._most_held = spare, 0
-        self.states = states or States()
-        self._users: Counter[int] = Counter()  # how many sequences hold a page
-        self._index = PrefixIndex()
-        self._free = list(reversed(range(page_count)))  # a stack, so that memory already touched is used first
         self._sequences: set[Sequence] = set()
 
     def __contains__(self, sequence: Sequence) -> bool:
@@ -40,66 +32,154 @@ class Cache:
 
     @property
     def held(self) -> int:
-        """How many pages sequences hold."""
-        return len(self._users)
+        """How many pages of the first group sequences hold."""
+        return len(self._full.users)
 
-    def start(self, prefix: Prompt | None = None, scope: Scope = EVERYONE) -> Sequence:
+    @property
+    def peak_bytes(self) -> int:
+        """Of all the pages that have ever been in use."""
+        return sum(
+            pool.peak * group.page_bytes for pool, group in zip(self.memory.pages, self.layout.groups, strict=True)
+        )
+
+    @locked
+    def start(
+        self,
+        prefix: Prompt | None = None,
+        scope: Scope = EVERYONE,
+        *,
+        resume_points: Iterable[int] = (),
+        anchor: int = sys.maxsize,
+    ) -> Sequence:
         """A new sequence, with as much of `prefix` committed as every layer can go on from."""
         prefix = prefix or Prompt()
-        pages, length = self._index.match(prefix, scope)
-        length, state = self.states.resumable(prefix[:length], scope)
-        return self._share(scope, prefix[:length], pages, length // PAGE_TOKENS, state)
+        pages, matched = self._full.index.match(prefix, scope)
+        length, state = self.states.resumable(prefix[:matched], scope)
+        tables = [group.completed([], pages, length) for group in self.windowed]
+        length = self._resumable(prefix, tables, length, anchor)
+        sequence = self._share(scope, prefix[:length], [pages, *tables], state)
+        sequence.published, sequence.anchor = length // PAGE_TOKENS, anchor
+        if self.windowed:  # where texts have parted before, others are likely to
+            sequence.resume_points = {*resume_points, matched, *self._full.index.forks(pages)}
+        return sequence
 
+    @locked
     def known(self, prefix: Prompt, scope: Scope) -> int:
         """How much of `prefix` has its cells in the index."""
-        return self._index.match(prefix, scope)[1]
+        return self._full.index.match(prefix, scope)[1]
 
+    @locked
     def forget(self, prefix: Prompt, scope: Scope) -> None:
-        """Takes out of the index as much of `prefix` as no other text there goes on from."""
-        for page in takewhile(self._index.is_leaf, reversed(self._index.match(prefix, scope)[0])):
-            self._forget(page)
+        """Takes out of the index as much of `prefix` as no sequence holds, and no other text goes on from."""
+        index, users = self._full.index, self._full.users
+        for page in takewhile(
+            lambda page: index.is_leaf(page) and page not in users, index.match(prefix, scope)[0][::-1]
+        ):
+            self._full.forget(page)
 
+    @locked
     def fork(self, sequence: Sequence) -> Sequence:
         """A new sequence with the same committed tokens. No bytes are copied until one of the two grows."""
-        return self._share(sequence.scope, sequence.tokens[:], sequence.pages, sequence.published, sequence.state)
+        child = self._share(sequence.scope, sequence.tokens[:], sequence.tables, sequence.state)
+        child.published, child.grown = sequence.published, sequence.grown
+        child.resume_points, child.anchor = sequence.resume_points, sequence.anchor
+        return child
 
-    def reserve(self, ends: Mapping[Sequence, int]) -> None:
-        """Lets each sequence write from its committed length up to its end, or raises and changes none of them."""
-        while self._pages_needed(ends) > len(self._free):
-            self._evict(ends)
-        for sequence in ends:
-            self.states.reserve(sequence)
-        for sequence, end in ends.items():
-            if self._page_to_copy(sequence) is not None:
-                self._unshare(sequence, len(sequence) // PAGE_TOKENS)
-            sequence.pages += [self._allocate() for _ in range(len(sequence.pages), pages_for(end))]
-        if self._spare is not None:
-            self._most_held = max(self._most_held, self.held)
-            self._shrink_to(self._most_held + self._spare)
+    @locked
+    def allocate(self, tokens: Prompt, scope: Scope, held: Iterable[Iterable[int]]) -> Sequence:
+        """A new sequence with these tokens committed, whose pages the caller must fill.
 
-    def edit(self, sequence: Sequence, first: int) -> None:
-        """Lets a sequence rewrite its cells from index `first` on. It will publish no more pages."""
-        for at in reversed(range(first // PAGE_TOKENS, len(sequence.pages))):
-            page = sequence.pages[at]
-            if self._users[page] == 1 and self._index.is_leaf(page):
-                self._forget(page)
-            elif self._users[page] > 1 or page in self._index:
-                while not self._free:
-                    self._evict(())
-                self._unshare(sequence, at)
-            sequence.published = min(sequence.published, at)
-        sequence.edited = True
-
-    def allocate(self, tokens: Prompt, scope: Scope = EVERYONE) -> Sequence:
-        """A new sequence with these tokens committed, whose pages the caller must fill."""
-        sequence = self.start(scope=scope)
+        `held` says for each windowed group at which places it gets a page.
+        """
+        sequence, places = self.start(scope=scope), dict(zip(self.windowed, map(list, held), strict=True))
+        needs = {group.pool: len(own) for group, own in places.items()} | {self._full.pool: pages_for(len(tokens))}
         try:
-            self.reserve({sequence: len(tokens)})
+            self.memory.make_room(lambda: needs)
         except CacheFullError:
             self.release(sequence)
             raise
-        sequence.tokens = tokens[:]
+        self._full.open(sequence, len(tokens))
+        for group, own in places.items():
+            for at in own:
+                group.open(sequence, range(at * PAGE_TOKENS, (at + 1) * PAGE_TOKENS))
+        sequence.tokens, sequence.grown = tokens[:], True
         return sequence
+
+    @locked
+    def reserve(self, ends: Mapping[Sequence, int]) -> None:
+        """Lets each sequence write from its committed length up to its end, or raises and changes none of them.
+
+        Windowed groups give pages for one step, and `slide` goes on from there. A sequence that is behind gets none.
+        """
+        writes: Writes = {}
+        if self.windowed:
+            ready = (sequence for sequence in ends if not self.is_behind(sequence))
+            writes = {one: range(len(one), min(ends[one], len(one) + self.layout.step_rows)) for one in ready}
+        self._make_room(ends, writes)
+        if self.states:
+            for sequence in ends:
+                self.states.reserve(sequence, self.memory.make_room_for_state)
+            self._make_room(ends, writes)  # the states may have taken it
+        self._open(ends, writes)
+        if self._spare is not None:
+            self._most_held = max(self._most_held, self.held)
+            while self._full.pool.used > self._most_held + self._spare and self._full.evict():
+                pass
+
+    @locked
+    def slide(self, writes: Writes) -> None:
+        """Moves the windows on to these cells. May raise CacheFullError."""
+        self._make_room({}, writes)
+        self._open({}, writes)
+
+    def is_behind(self, sequence: Sequence) -> bool:
+        """Whether it has been cut back to where a window's pages are gone."""
+        return not self._reaches(sequence.tables[1:], len(sequence), sys.maxsize)
+
+    @locked
+    def rewind(self, sequence: Sequence) -> int:
+        """Takes its windows back to the nearest length that all can go on from, and returns that."""
+        nodes, length = sequence.pages[: sequence.published], len(sequence)
+        tables = [group.completed(sequence.tables[group.group], nodes, length) for group in self.windowed]
+        length = self._resumable(sequence.tokens, tables, length, sys.maxsize)
+        for group, table in zip(self.windowed, tables, strict=True):
+            group.assign(sequence, table[: pages_for(length)])
+        return length
+
+    @locked
+    def cut_windows(self, sequence: Sequence, length: int) -> None:
+        """Frees its windowed pages from the one that holds index `length` on."""
+        for group in self.windowed:
+            group.cut(sequence, length // PAGE_TOKENS * PAGE_TOKENS)
+
+    @locked
+    def edit(self, sequence: Sequence, first: int) -> None:
+        """Lets a sequence rewrite the first group's cells from index `first` on. It will publish no more pages."""
+        for at in reversed(range(first // PAGE_TOKENS, len(sequence.pages))):
+            if not self._full.claim(sequence.pages[at]):
+                self.memory.make_room(lambda: {self._full.pool: 1})
+                self._full.unshare(sequence, at)
+            sequence.published = min(sequence.published, at)
+        sequence.edited, sequence.resume_points = True, None
+
+    @locked
+    def drop_cells(self, sequence: Sequence, first: int, count: int) -> None:
+        """Takes out `count` cells from index `first`, and moves the later ones down. May raise CacheFullError."""
+        self.edit(sequence, first)
+        end = len(sequence) - count
+        targets = {group: range(max(first, end + 1 - group.window), end) for group in self.windowed}
+        self.memory.make_room(lambda: {group.pool: group.needed({sequence: cells}) for group, cells in targets.items()})
+        self.backend.move_cells(0, sequence.pages, first + count, first, [-count] * (end - first))
+        for group, cells in targets.items():
+            table, at = sequence.tables[group.group], cells.start // PAGE_TOKENS
+            is_new = bool(cells) and table[at] == NO_PAGE
+            group.open(sequence, cells)
+            if is_new:  # the cells before the window get a weight of zero, which would not cancel a stray NaN
+                zeros = np.zeros(self.layout.groups[group.group].page_bytes, np.uint8)
+                self.backend.write_page(group.group, table[at], zeros)
+            self.backend.move_cells(group.group, table, cells.start + count, cells.start, [-count] * len(cells))
+            group.cut(sequence, end)
+        del sequence.tokens[first : first + count]
 
     def commit(self, sequence: Sequence, count: int) -> None:
         """Keeps the first `count` pending tokens and forgets the others."""
@@ -107,107 +187,90 @@ class Cache:
             raise InputError(f"cannot commit {count} tokens: {len(sequence.pending)} are decoded and not committed")
         sequence.tokens += sequence.pending[:count]
         sequence.pending = Prompt()
+        sequence.grown |= count > 0
 
+    @locked
     def truncate(self, sequence: Sequence, length: int) -> None:
         sequence.cut(length)
-        self._drop(sequence.pages[pages_for(length) :])
-        del sequence.pages[pages_for(length) :]
         sequence.pending = Prompt()
-        sequence.published = min(sequence.published, length // PAGE_TOKENS)
+        self._full.cut(sequence, length)
+        for group in self.windowed:
+            group.cut(sequence, length)
 
+    @locked
     def publish(self, sequence: Sequence, *, finished: bool = False) -> None:
-        """Offers the sequence's full pages to later ones. With `finished`, its last page and its state too."""
-        if finished:
-            self.states.checkpoint(sequence)
-        while sequence.published < (pages_for(len(sequence)) if finished else len(sequence) // PAGE_TOKENS):
-            at = sequence.published
-            tokens = tuple(sequence.tokens.ids[at * PAGE_TOKENS : (at + 1) * PAGE_TOKENS])
-            if sequence.edited or EMBEDDED in tokens:
-                break
-            parent, own = sequence.pages[at - 1] if at else sequence.scope, sequence.pages[at]
-            shared, known = self._index.closest(parent, tokens)
-            if shared == len(tokens):  # equal tokens give equal bits, so one copy will do
-                sequence.pages[at] = known
-                self._users[known] += 1
-                self._drop([own])
-            else:
-                if shared and shared == self._index.length(known):
-                    self._forget(known)  # the end of an earlier turn, which this page extends
-                self._index.add(parent, tokens, own)
-            sequence.published += 1
+        """Offers the sequence's full pages to later ones. With `finished`, its last page, windows and state too."""
+        if sequence.edited:
+            return
+        if not finished:
+            self._full.publish(sequence, len(sequence) // PAGE_TOKENS)
+            return
+        sequence.pending = Prompt()
+        self.states.checkpoint(sequence)
+        count = self._full.publish(sequence, pages_for(len(sequence)))
+        for group in self.windowed if sequence.grown else ():
+            group.checkpoint(sequence, count)
 
+    @locked
     def release(self, sequence: Sequence) -> None:
         """Ends a sequence. What it has published stays until its room is needed."""
-        self._index.touch(sequence.pages)
+        self._full.index.touch(sequence.pages)
         self.truncate(sequence, 0)
         self.states.assign(sequence, None)
         self._sequences.discard(sequence)
 
+    @locked
     def audit(self) -> int:
         """Checks that every page is accounted for, and returns how many are held by sequences."""
-        held = Counter(page for sequence in self._sequences for page in sequence.pages)
-        unused = [page for page in range(self._page_count) if page not in held and page not in self._index]
-        if held != self._users or sorted(self._free) != unused:
-            raise AssertionError("the cache has lost count of its pages")
+        self._full.audit(self._sequences)
         self.states.audit(self._sequences)
-        return len(held)
+        for group in self.windowed:
+            group.audit(self._sequences)
+        return self.held
 
-    def _share(self, scope: Scope, tokens: Prompt, pages: list[int], published: int, state: State | None) -> Sequence:
-        sequence = Sequence(scope)
-        sequence.tokens, sequence.pages, sequence.published = tokens, pages[: pages_for(len(tokens))], published
-        self._users.update(sequence.pages)
+    def _share(self, scope: Scope, tokens: Prompt, tables: list[list[int]], state: State | None) -> Sequence:
+        sequence, count = Sequence(scope, len(tables)), pages_for(len(tokens))
+        sequence.tokens = tokens
+        sequence.pages += tables[0][:count]
+        self._full.users.update(sequence.pages)
+        for group in self.windowed:
+            group.assign(sequence, tables[group.group][:count])
         self.states.assign(sequence, state)
         self._sequences.add(sequence)
         return sequence
 
-    def _page_to_copy(self, sequence: Sequence) -> int | None:
-        at, used = divmod(len(sequence), PAGE_TOKENS)
-        if used and (self._users[page := sequence.pages[at]] > 1 or page in self._index):
-            return page
-        return None
+    def _reaches(self, tables: list[list[int]], length: int, anchor: int) -> bool:
+        return all(group.reaches(table, length, anchor) for group, table in zip(self.windowed, tables, strict=True))
 
-    def _pages_needed(self, ends: Mapping[Sequence, int]) -> int:
-        writers = Counter(page for page in map(self._page_to_copy, ends) if page is not None)
-        # When all of a page's holders write, the last one keeps it.
-        copies = sum(n - (n == self._users[page] and page not in self._index) for page, n in writers.items())
-        return copies + sum(max(pages_for(end) - len(sequence.pages), 0) for sequence, end in ends.items())
+    def _resumable(self, tokens: Prompt, tables: list[list[int]], length: int, anchor: int) -> int:
+        while length and not self._reaches(tables, length, anchor):
+            length = tokens.boundary((length - 1) // PAGE_TOKENS * PAGE_TOKENS)
+        return length
 
-    def _evict(self, writers: Iterable[Sequence]) -> None:
-        """Forgets the least recently used page. Failing that, one that only forces a writer to make a copy."""
-        copied = {page for page in map(self._page_to_copy, writers) if page is not None and self._users[page] == 1}
-        victim = next(chain(self._unused(), (page for page in self._index.leaves() if page in copied)), None)
-        if victim is None:
-            size = self._page_count * PAGE_TOKENS
-            raise CacheFullError(f"the KV cache of {size} tokens is full: release a sequence or raise its cap")
-        self._forget(victim)
+    def _make_room(self, ends: Mapping[Sequence, int], writes: Writes) -> None:
+        def needs() -> dict[Pool, int]:
+            return {self._full.pool: self._full.needed(ends)} | {one.pool: one.needed(writes) for one in self.windowed}
 
-    def _shrink_to(self, pages: int) -> None:
-        while self._page_count - len(self._free) > pages and (victim := next(self._unused(), None)) is not None:
-            self._forget(victim)
+        def economize() -> bool:
+            if self._full.spare_a_copy(ends):
+                return True
+            keepers = {one: cells for one, cells in writes.items() if one.resume_points is not None}
+            for sequence in keepers:
+                sequence.resume_points = None
+            self._trim(keepers)
+            return bool(keepers)
 
-    def _unused(self) -> Iterator[int]:
-        """The pages that can be freed, least recently used first."""
-        return (page for page in self._index.leaves() if page not in self._users)
+        self._trim({one: cells for one, cells in writes.items() if any(g.needed({one: cells}) for g in self.windowed)})
+        self.memory.make_room(needs, economize)
 
-    def _unshare(self, sequence: Sequence, at: int) -> None:
-        shared, sequence.pages[at] = sequence.pages[at], self._allocate()
-        self._copy_page(shared, sequence.pages[at])
-        self._drop([shared])
+    def _trim(self, writes: Writes) -> None:
+        for sequence, cells in writes.items():
+            for group in self.windowed:
+                group.trim(sequence, cells.start)
 
-    def _forget(self, leaf: int) -> None:
-        self._index.remove(leaf)
-        if leaf not in self._users:
-            self._free.append(leaf)
-
-    def _allocate(self) -> int:
-        page = self._free.pop()
-        self._users[page] = 1
-        return page
-
-    def _drop(self, pages: list[int]) -> None:
-        for page in reversed(pages):
-            self._users[page] -= 1
-            if not self._users[page]:
-                del self._users[page]
-                if page not in self._index:
-                    self._free.append(page)
+    def _open(self, ends: Mapping[Sequence, int], writes: Writes) -> None:
+        for sequence, end in ends.items():
+            self._full.open(sequence, end)
+        for sequence, cells in writes.items():
+            for group in self.windowed:
+                group.open(sequence, cells)

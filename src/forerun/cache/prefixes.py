@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from forerun.cache.scope import Scope
-from forerun.graph.backend import PAGE_TOKENS
+from forerun.graph.layout import PAGE_TOKENS
 from forerun.graph.prompt import Prompt
 from forerun.text.tokens import common_length
 
@@ -26,6 +26,9 @@ class PrefixIndex:
 
     def __contains__(self, page: int) -> bool:
         return page in self._nodes
+
+    def __iter__(self) -> Iterator[int]:
+        return iter(self._nodes)
 
     def length(self, page: int) -> int:
         return len(self._nodes[page].tokens)
@@ -48,6 +51,10 @@ class PrefixIndex:
             length += shared
         return pages, prompt.boundary(length)
 
+    def forks(self, path: Sequence[int]) -> Iterator[int]:
+        """The length at the end of each page within which another text parts from the path."""
+        return ((at + 2) * PAGE_TOKENS for at, page in enumerate(path) if len(self._children.get(page, ())) > 1)
+
     def closest(self, parent: Parent, tokens: tuple[int, ...]) -> tuple[int, int]:
         """The most of `tokens` that a child of `parent` starts with, and that child."""
         children = self._children.get(parent, [])
@@ -59,11 +66,12 @@ class PrefixIndex:
         self._nodes[page] = _Node(parent, tokens)
         insort(self._children.setdefault(parent, []), (tokens, page))
 
-    def remove(self, leaf: int) -> None:
+    def remove(self, leaf: int) -> Parent:
         node = self._nodes.pop(leaf)
         self._children[node.parent].remove((node.tokens, leaf))
         if not self._children[node.parent]:
             del self._children[node.parent]
+        return node.parent
 
     def touch(self, path: Sequence[int]) -> None:
         """Marks pages as just used. A parent goes after its child, so the oldest pages are leaves."""

@@ -1,5 +1,7 @@
 """A list of tokens and media chunks whose keys and values are in the cache."""
 
+import sys
+
 from forerun.cache.scope import EVERYONE, Scope
 from forerun.errors import InputError
 from forerun.graph.chunks import Kind, Position
@@ -10,19 +12,26 @@ from forerun.graph.state import State
 class Sequence:
     """Made and changed by a `Cache`. Its length is the number of committed cells."""
 
-    def __init__(self, scope: Scope = EVERYONE) -> None:
+    def __init__(self, scope: Scope = EVERYONE, groups: int = 1) -> None:
         self.scope = scope
         self.tokens = Prompt()  # the committed cells; the last chunk may still be coming in
         self.pending = Prompt()  # evaluated by the last step, and not yet committed
-        self.pages: list[int] = []  # enough for both lists, and perhaps reserved further ahead
+        self.tables: list[list[int]] = [[] for _ in range(groups)]  # of pages, for each group
+        self.pages = self.tables[0]  # enough for both lists, and perhaps reserved further ahead
         self.published = 0  # how many of the first pages are in the prefix index
+        self.grown = False  # it has cells that it did not take from the index
         self.edited = False  # its cells were moved, so they are no longer what its tokens alone would give
         self.lag = 0  # the positions that self-extend has saved
         self.state: State | None = None  # of recurrent layers; it may be behind or ahead of the committed tokens
         self.fallback: State | None = None  # a checkpoint that is kept for this sequence to step back to
+        # The lengths whose windows it keeps, beside the regular ones; None if it keeps no more than it needs.
+        self.resume_points: set[int] | None = set()
+        self.anchor = sys.maxsize  # it keeps every window from this length on
 
     @property
     def next_position(self) -> Position:
+        if not self.tokens.chunks:
+            return Position(len(self) - self.lag)
         whole = (chunk for start, chunk in self.tokens.chunks.items() if start + chunk.length <= len(self))
         return Position(len(self) - self.lag - sum(chunk.length - chunk.positions for chunk in whole))
 
@@ -34,6 +43,12 @@ class Sequence:
     @property
     def scales(self) -> tuple[float, ...] | None:
         return self.scope.scales
+
+    def view(self, length: int) -> "Sequence":
+        """Its first tokens over the same pages and state, for a batch that evaluates the others again."""
+        earlier = Sequence(self.scope)
+        earlier.tokens, earlier.tables, earlier.state = self.tokens[:length], self.tables, self.state
+        return earlier
 
     def cut(self, length: int) -> None:
         if not 0 <= length <= len(self):

@@ -11,6 +11,8 @@ from dataclasses import replace
 import numpy as np
 from numpy.typing import NDArray
 
+from forerun.backends.resources import locked
+from forerun.cache.pool import Pool
 from forerun.cache.scope import Scope
 from forerun.cache.sequence import Sequence
 from forerun.errors import CacheFullError
@@ -21,14 +23,13 @@ from forerun.graph.state import State
 class States:
     """With no slots, as for a model without recurrent layers, every method does nothing and any prefix can resume."""
 
-    def __init__(self, slot_count: int = 0, copy: Callable[[int, int], None] | None = None) -> None:
-        self._slot_count, self._copy = slot_count, copy
-        self._free = list(reversed(range(slot_count)))  # a stack, so that memory already touched is used first
+    def __init__(self, pool: Pool, copy: Callable[[int, int], None]) -> None:
+        self.pool, self._copy = pool, copy
         self._holders: Counter[State] = Counter()
         self._checkpoints: dict[State, tuple[Scope, NDArray[np.int64]]] = {}  # least recently used first
 
     def __bool__(self) -> bool:
-        return bool(self._slot_count)
+        return bool(self.pool.count)
 
     def resumable(self, tokens: Prompt, scope: Scope) -> tuple[int, State | None]:
         """The most of `tokens` that a checkpoint can go on from, and that checkpoint."""
@@ -47,6 +48,7 @@ class States:
                 found.append((length, state))
         return found
 
+    @locked
     def assign(self, sequence: Sequence, state: State | None) -> None:
         """Lets go of the sequence's state, and gives it a share in another."""
         if state:
@@ -57,8 +59,12 @@ class States:
             self._drop(sequence.state)
         sequence.state = state
 
-    def reserve(self, sequence: Sequence) -> None:
-        """Gives the sequence a state that it may advance: its own, or the nearest before its end."""
+    @locked
+    def reserve(self, sequence: Sequence, make_room: Callable[[], None]) -> None:
+        """Gives the sequence a state that it may advance: its own, or the nearest before its end.
+
+        `make_room` finds the memory for one more slot.
+        """
         if not self:
             return
         length, nearest = len(sequence), sequence.state
@@ -66,7 +72,7 @@ class States:
             length, nearest = self.resumable(sequence.tokens, sequence.scope)
             self.assign(sequence, nearest)
         try:
-            own = self._unshared(nearest)
+            own = self._unshared(nearest, make_room)
         except CacheFullError:
             if length < len(sequence):  # the rest of its log is of other tokens
                 self.assign(sequence, None)
@@ -74,6 +80,7 @@ class States:
         own.end = min(own.end, length)
         self.assign(sequence, own)
 
+    @locked
     def checkpoint(self, sequence: Sequence, *, briefly: bool = False) -> None:
         """Keeps the sequence's present state for others. One kept `briefly` lasts until the sequence's next such."""
         state = sequence.state
@@ -89,31 +96,32 @@ class States:
             self._checkpoints[state] = sequence.scope, np.array(sequence.tokens.ids, np.int64)
             sequence.fallback = state if briefly else sequence.fallback
 
+    def evict(self) -> bool:
+        """Forgets the checkpoint that was used longest ago, if there is one."""
+        if not self._checkpoints:
+            return False
+        self._forget(next(iter(self._checkpoints)))
+        return True
+
     def audit(self, sequences: set[Sequence]) -> None:
         held = Counter([*(sequence.state for sequence in sequences if sequence.state), *self._checkpoints])
-        if held != self._holders or sorted([*self._free, *(state.slot for state in held)]) != [
-            *range(self._slot_count)
-        ]:
+        if held != self._holders:
             raise AssertionError("the cache has lost count of its states")
+        self.pool.audit([state.slot for state in held])
 
-    def _unshared(self, state: State | None) -> State:
+    def _unshared(self, state: State | None, make_room: Callable[[], None]) -> State:
         """The state itself if it has, or by forgetting checkpoints gets, one holder. Otherwise a copy, or a new one."""
         while not state or self._holders[state] > 1:
-            if self._free:
-                own = replace(state or State(0), slot=self._free.pop())
-                if state and self._copy:
+            if self.pool.available:
+                make_room()
+                own = replace(state or State(0), slot=self.pool.take())
+                if state:
                     self._copy(state.slot, own.slot)
                 return own
-            self._evict()
+            if not self.evict():
+                advice = "release a sequence or raise the cache's cap"
+                raise CacheFullError(f"all {self.pool.count} recurrent states are in use: {advice}")
         return state
-
-    def _evict(self) -> None:
-        if not self._checkpoints:
-            count = self._slot_count
-            raise CacheFullError(
-                f"all {count} recurrent states are in use: release a sequence or raise the cache's cap"
-            )
-        self._forget(next(iter(self._checkpoints)))
 
     def _forget(self, state: State) -> None:
         if self._checkpoints.pop(state, None) is not None:
@@ -123,4 +131,4 @@ class States:
         self._holders[state] -= 1
         if not self._holders[state]:
             del self._holders[state]
-            self._free.append(state.slot)
+            self.pool.give(state.slot)

@@ -22,7 +22,7 @@ from forerun.cli.foreign import add_foreign_options
 from forerun.cli.loading import add_engine_options, plain_options
 from forerun.cli.options import add_model_option, at_least, list_of
 from forerun.errors import InputError
-from forerun.graph.backend import PAGE_TOKENS
+from forerun.graph.layout import PAGE_TOKENS
 from forerun.graph.ops import ExpertMatMul, MatMul
 from forerun.runtime import Runtime
 
@@ -122,6 +122,7 @@ def _measure(runtime: Runtime, tests: list[_Test], repetitions: int) -> None:
                 else:
                     logits = step(sequence, test.size, test.size if test.kind == "rows" else 1)
                 seconds = time.perf_counter() - started
+                context.truncate(sequence, 0)  # so that every repetition gets the same pages, already touched
                 context.release(sequence)
                 if repetition:
                     native = runtime.backend.take_profile()
@@ -142,7 +143,7 @@ def _record(runtime: Runtime, test: _Test, read_rate: float, multiply_rate: floa
     steps, outputs = (test.size if test.kind == "tg" else 1), (1 if test.kind == "pp" else test.size)
     cached_tokens = test.depth + (test.size / 2 if test.kind == "tg" else 0)
     step_bytes = sum(share * weight.data.size for weight, share in (*used, (head, 1)))
-    step_bytes += cached_tokens * runtime.backend.page_bytes / PAGE_TOKENS
+    step_bytes += cached_tokens * runtime.backend.layout.page_bytes / PAGE_TOKENS
     multiplies = test.size * sum(share * math.prod(weight.shape) for weight, share in used)
     multiplies += outputs * math.prod(head.shape)
     seconds, rates = statistics.median(test.seconds), [test.size / seconds for seconds in test.seconds]

@@ -105,6 +105,7 @@ def _measure(model: GGUFFile, text: str, seen: Importance, args: argparse.Namesp
                 context.decode(batch)
                 context.commit(sequence, len(batch))
                 batch.clear()
+            context.truncate(sequence, 0)  # or the whole text would stay in the prefix cache
         seen.chunks += 1
         yield len(chunks)
 

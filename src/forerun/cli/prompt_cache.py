@@ -5,9 +5,9 @@ from pathlib import Path
 
 from forerun.api.model import Model
 from forerun.api.requests import GenerateRequest
+from forerun.cache.saved import is_current
 from forerun.engine.lane import Lane
 from forerun.engine.request import Timings
-from forerun.engine.saved import is_current
 from forerun.errors import ModelError
 from forerun.graph.prompt import Prompt
 

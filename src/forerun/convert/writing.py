@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 from rich.console import Console
 from rich.progress import Progress
 
-from forerun.backends.resources import usable_cores
+from forerun.backends.machine import usable_cores
 from forerun.errors import InputError
 from forerun.formats.atomic import check_output, replacing
 from forerun.quantize.encoding import Rows, encode_all

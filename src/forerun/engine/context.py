@@ -7,9 +7,9 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Self
 
+from forerun.cache.identity import Identity
 from forerun.cache.sequence import Sequence
 from forerun.engine.engine import Engine
-from forerun.engine.saved import Identity, read_state, write_state
 from forerun.errors import InputError, naming
 from forerun.graph.batch import Batch
 from forerun.graph.ops import Floats
@@ -41,13 +41,13 @@ class Context:
     def save(self, sequence: Sequence, path: str | os.PathLike[str]) -> None:
         """Writes the committed tokens and their keys and values. The file is replaced in one step."""
         with self._turn(sequence) as engine:
-            write_state(_path(path), engine.runner, self._identity(), sequence)
+            engine.runner.save_state(_path(path), self._identity(), sequence)
 
     def load(self, path: str | os.PathLike[str]) -> Sequence:
         """A new sequence from a saved one. Later requests whose prompts begin alike reuse it too."""
         with self._turn() as engine:
             engine.sweep()
-            return self._own(read_state(_path(path), engine.runner, self._identity()))
+            return self._own(engine.runner.load_state(_path(path), self._identity()))
 
     def batch(self, capacity: int | None = None) -> Batch:
         """An empty batch, by default with room for a whole context."""
@@ -86,6 +86,7 @@ class Context:
     def release(self, sequence: Sequence) -> None:
         """Ends a sequence. What it committed stays in the cache until the room is needed."""
         with self._turn(sequence) as engine:
+            engine.runner.cache.publish(sequence, finished=True)
             engine.runner.cache.release(sequence)
             self._sequences.remove(sequence)
 
@@ -96,6 +97,7 @@ class Context:
         self._engine = None
 
     def _own(self, sequence: Sequence) -> Sequence:
+        sequence.anchor = min([sequence.anchor, *sequence.tokens.chunks])  # an image cannot be evaluated again
         self._sequences.add(sequence)
         return sequence
 

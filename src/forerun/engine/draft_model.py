@@ -8,7 +8,6 @@ from forerun import _native
 from forerun.cache.scope import Scope
 from forerun.drafting.protocols import DraftSession
 from forerun.errors import CacheFullError
-from forerun.graph.batch import Batch
 from forerun.graph.ops import Floats
 from forerun.graph.prompt import Prompt
 from forerun.runner import Runner
@@ -44,13 +43,10 @@ class _Session:
         self._cache.truncate(self._sequence, self._agreed)
         unseen = [min(token, model.vocab_size - 1) for token in tokens[self._agreed :]]
         for _ in range(min(limit, limits.n_ctx - len(tokens) + 1)):
-            batch = Batch(limits, len(unseen))
-            batch.add(self._sequence, unseen)
             try:
-                logits = model.runner.decode(batch)[self._sequence][0, : model.vocab_size]
+                logits = model.runner.append(self._sequence, unseen)[0, : model.vocab_size]
             except CacheFullError:
                 return
-            self._cache.commit(self._sequence, len(unseen))
             if len(self._sequence) == len(tokens):  # the guesses that follow will be taken back
                 self._cache.states.checkpoint(self._sequence, briefly=True)
             best = _native.top_k(logits, 16)

@@ -1,21 +1,26 @@
-"""The only generation loop: schedule, draft, run, sample, commit, emit."""
+"""The only step loop: schedule, draft, run, sample, commit, emit."""
 
 import time
-from collections.abc import Callable, Generator, Iterator
+import weakref
+from collections.abc import Callable, Iterator
 from collections.abc import Sequence as Items
 
 import numpy as np
 
+from forerun.backends.resources import tell_of_forks
 from forerun.drafting.policy import DraftPolicy
 from forerun.drafting.protocols import DraftSession, DraftSource
-from forerun.engine.request import Completion, Piece, Request
+from forerun.engine.embedding import EmbeddingTask
+from forerun.engine.request import Request
 from forerun.engine.scheduler import Scheduler
 from forerun.engine.step_lock import StepLock
+from forerun.engine.task import Task
 from forerun.graph.batch import Batch
 from forerun.graph.ops import Floats
 from forerun.runner import Runner
 
 _NO_ROWS = np.empty((0, 0), np.float32)
+_UNATTENDED_SECONDS = 0.25  # without a step, after which its callers are taken to be busy elsewhere
 
 
 class Engine:
@@ -29,36 +34,17 @@ class Engine:
         self._scheduler = Scheduler(runner)
         self._drafts, self._longest_draft, self._policy = drafts, longest_draft, DraftPolicy()
         self._sessions: dict[Request, tuple[DraftSession, int]] = {}  # and the tokens dropped before it began
+        self._stepped = 0.0
+        runner.cache.memory.preempt = weakref.WeakMethod(self._preempt_for_another_model)
+        tell_of_forks(self)
 
     @property
     def is_busy(self) -> bool:
         return bool(self._scheduler.running or self._scheduler.waiting)
 
-    def submit(self, requests: Items[Request]) -> None:
+    def submit(self, requests: Items[Task]) -> None:
         """Queues requests for the steps that someone runs. Any thread may call it."""
         self._scheduler.waiting.extend([request for request in requests if not request.outcome])
-
-    def complete(self, requests: Items[Request]) -> list[Completion]:
-        self.submit(requests)
-        try:
-            return [self._wait(request) for request in requests]
-        finally:
-            for request in requests:
-                request.cancelled = True
-
-    def stream(self, request: Request) -> Generator[Piece, None, None]:
-        """Yields the text as it comes. Closing the iterator ends the request."""
-        self.submit([request])
-        try:
-            while request.pieces or not (request.outcome or request.cancelled):
-                self.lock.work_until(lambda: request.pieces or request.outcome or request.cancelled, self.step)
-                if request.pieces:
-                    yield request.pieces.popleft()
-            yield from request.pieces  # another thread may have ended the request between the loop's two looks
-            if not request.cancelled:
-                request.result()
-        finally:
-            request.cancelled = True  # only a flag: the garbage collector may bring us here in the middle of a step
 
     def sweep(self) -> None:
         """Frees what ended requests hold. The caller must have the turn."""
@@ -67,49 +53,67 @@ class Engine:
         for request in [request for request in self._sessions if request.outcome or request.cancelled]:
             self._end_session(request)
 
-    def _wait(self, request: Request) -> Completion:
-        self.lock.work_until(lambda: request.outcome, self.step)
-        return request.result()
+    def after_fork(self) -> None:
+        encoding = any(lane.encodings for task in self._scheduler.running for lane in task.lanes)
+        self.lock.after_fork(interrupted=encoding)
+
+    def _preempt_for_another_model(self) -> bool:
+        """Returns whether it has running tasks, which will end or be preempted."""
+        if not self._scheduler.running or self.lock.entered or self.lock.interrupted:
+            return False
+        self._scheduler.yield_memory()
+        if time.monotonic() - self._stepped > _UNATTENDED_SECONDS:  # its caller may be the one who waits
+            with self.lock.if_free() as free:
+                if free:
+                    self.sweep()
+                    if self._scheduler.running:
+                        self._scheduler.preempt()
+        return True
 
     def step(self) -> None:
         """Advances the requests that there are. The caller must have the turn."""
         self.sweep()
-        if not (rows := self._scheduler.plan()):
-            self.sweep()
-            return
+        rows = self._scheduler.plan()
+        # Only the rows that want logits should pay for the model's head, so each output gets a batch of its own.
+        for name in dict.fromkeys(task.output_name for task in rows):
+            self._run({task: counts for task, counts in rows.items() if task.output_name == name}, name)
+        self.sweep()
+        self._stepped = time.monotonic()
+
+    def _run(self, rows: dict[Task, list[int]], name: str) -> None:
         drafts = self._draft(rows)
         known = sum(map(sum, rows.values()))
         batch = Batch(self.runner.limits, max(known, self.runner.step_rows))
-        for request, counts in rows.items():
-            draft = drafts.get(request, [])
-            for lane, count in zip(request.lanes, counts, strict=True):
-                if count:
-                    wanted = count if request.scores_prompt else 1 + len(draft) if count == lane.backlog else 0
-                    lane.add_to(batch, count, draft, wanted)
+        for task, counts in rows.items():
+            task.add_to(batch, counts, drafts.get(task, []))
 
         started = time.perf_counter()
-        logits = self.runner.decode(batch)
+        results = self.runner.run(batch, (name,))[name]
         if len(drafts) == len(rows):  # no prompt took part
             self._policy.record(len(batch), time.perf_counter() - started)
 
-        for request, counts in rows.items():
-            outputs = [logits.get(lane.sequence, _NO_ROWS) for lane in request.lanes]
-            if request.scores_prompt:
-                request.score_prompt(len(request.lanes[0].sequence), outputs[0])
-                outputs = [rows[lane.backlog - 1 :] for lane, rows in zip(request.lanes, outputs, strict=True)]
-            accepted = self._sample(request, drafts.get(request, []), outputs)
-            for lane, count in zip(request.lanes, counts, strict=True):
-                lane.commit(self.runner, count + accepted)
-        self.sweep()
+        for task, counts in rows.items():
+            outputs, accepted = [results.get(lane.sequence, _NO_ROWS) for lane in task.lanes], 0
+            if isinstance(task, EmbeddingTask):
+                task.collect(outputs[0])
+            elif isinstance(task, Request):
+                if task.scores_prompt:
+                    task.score_prompt(len(task.lanes[0].sequence), outputs[0])
+                    outputs = [rows[lane.backlog - 1 :] for lane, rows in zip(task.lanes, outputs, strict=True)]
+                accepted = self._sample(task, drafts.get(task, []), outputs)
+            for lane, count in zip(task.lanes, counts, strict=True):
+                lane.commit(self.runner.cache, count + accepted)
 
-    def _draft(self, rows: dict[Request, list[int]]) -> dict[Request, list[int]]:
+    def _draft(self, rows: dict[Task, list[int]]) -> dict[Task, list[int]]:
         """A draft, perhaps empty, for each request that is past its prompt."""
         if not self._drafts:
             return {}
         for request, (_, dropped) in list(self._sessions.items()):
             if dropped != request.lanes[0].dropped:
                 self._end_session(request)  # its text has shifted, and a new session will read what is left
-        ready = [request for request in rows if request in self._sessions and request.is_decoding]
+        ready = [task for task in rows if isinstance(task, Request) and task in self._sessions and task.is_decoding]
+        if not ready:
+            return {}
         known, widths = sum(map(sum, rows.values())), [len(request.lanes) for request in ready]
         chosen = self._policy.choose(list(map(self._guesses, ready)), known, self.runner.step_rows - known, widths)
         return {

@@ -1,36 +1,24 @@
-"""A text that a request evaluates, and the cells that it has for it."""
+"""A text that a request evaluates, and how far its sequence in the cache has come."""
 
 import sys
 from collections.abc import Container
 from concurrent.futures import Future
-from dataclasses import dataclass
 
-import numpy as np
-from numpy.typing import NDArray
-
+from forerun.cache.pages import Cache
 from forerun.cache.scope import EVERYONE, Scope
 from forerun.cache.sequence import Sequence
+from forerun.cache.swap import SwappedSequence
+from forerun.engine.checkpoints import likely_forks, state_checkpoints
+from forerun.engine.encodings import Encodings
 from forerun.engine.windows import Window
-from forerun.graph.backend import pages_for
 from forerun.graph.batch import Batch
 from forerun.graph.chunks import Kind
 from forerun.graph.ops import Floats
 from forerun.graph.prompt import Prompt
-from forerun.graph.state import LOGGED_ROWS
-from forerun.runner import Runner
-
-_CHECKPOINT_EVERY = 2048  # tokens of a prompt
-
-
-@dataclass(frozen=True)
-class _Swapped:
-    length: int
-    lag: int
-    pages: list[NDArray[np.uint8]]
 
 
 class Lane:
-    """A request has one, or two under guidance. `tokens` is always at least one ahead of the sequence."""
+    """A request has one, or two under guidance. Until it ends, `tokens` is at least one ahead of the sequence."""
 
     def __init__(
         self,
@@ -40,12 +28,13 @@ class Lane:
         scope: Scope = EVERYONE,
     ) -> None:
         self.tokens, self.window, self.scope, self._message_ends = Prompt(prompt), window, scope, message_ends
-        self.reusable = sys.maxsize  # the most that it may take from the cache
-        self._marks: list[int] = []  # the lengths ahead at which a recurrent state is to be kept, descending
+        self.reusable = sys.maxsize  # the most that it may take from the prefix cache
+        self.publishes = True  # whether it adds to the prefix cache
         self.dropped = 0  # tokens that shifts have taken out
         self.sequence = Sequence()  # in the cache from `enter` to `leave`
-        self._swapped: _Swapped | None = None
-        self._encodings: dict[int, Future[Floats]] = {}  # of the chunks that come next, by their ids
+        self.encodings = Encodings(scope.owner)
+        self._checkpoints: list[int] = []  # the lengths ahead at which a recurrent state is to be kept, descending
+        self._swapped: SwappedSequence | None = None
 
     @property
     def backlog(self) -> int:
@@ -57,108 +46,77 @@ class Lane:
         return (self.window.boundary(self.sequence.lag) if self.window else sys.maxsize) - len(self.sequence)
 
     @property
-    def stride(self) -> int:
-        """The most rows of its prompt that it should evaluate at once."""
-        return min(self.room, self._marks[-1] - len(self.sequence)) if self._marks else self.room
-
-    @property
     def moved(self) -> bool:
         """Whether a shift or self-extend has made it something other than the text that it was given."""
         return self.sequence.edited or bool(self.dropped)
 
-    def fitting(self, rows: int) -> int:
-        """`rows`, or the nearest count that does not end within a chunk whose cells are evaluated together."""
-        end = len(self.sequence) + rows
+    def prefill_rows(self, most: int) -> int:
+        """How many tokens before its last to evaluate next. Cells that are evaluated together may exceed `most`."""
+        done = len(self.sequence)
+        end = min(done + min(self.backlog - 1, self.room, most), *self._checkpoints[-1:], sys.maxsize)
         for start, chunk in self.tokens.chunks_within(end, end + 1).items():
             if chunk.kind != Kind.CAUSAL and start < end:
-                return start - len(self.sequence) or chunk.length
-        return rows
+                return start - done or chunk.length
+        return end - done
 
     def encode_ahead(self, rows: int) -> list[Future[Floats]]:
-        """Starts to encode the chunks among its next rows, and lets go of any others."""
-        ahead = self.tokens.chunks_within(len(self.sequence), len(self.sequence) + rows)
-        chunks = {chunk.id: chunk for chunk in ahead.values()}
-        started, self._encodings = self._encodings, {}
-        for key, chunk in chunks.items():
-            self._encodings[key] = started.pop(key) if key in started else chunk.encode(self.scope.owner)
-        for unneeded in started.values():
-            unneeded.cancel()
-        return list(self._encodings.values())
+        """Starts to encode the chunks among its next rows."""
+        return self.encodings.request(self.tokens.chunks_within(len(self.sequence), len(self.sequence) + rows).values())
 
     def add_to(self, batch: Batch, rows: int, draft: list[int], outputs: int) -> None:
-        """Adds its next rows and a draft. The last `outputs` of these want logits."""
+        """Adds its next rows and a draft. The last `outputs` of these want results."""
         ids, at, end = self.tokens.ids, len(self.sequence), len(self.sequence) + rows
-        for start, chunk in self.tokens.chunks_within(at, end).items() if self._encodings else ():
+        for start, chunk in self.tokens.chunks_within(at, end).items() if self.encodings else ():
             if at < start:
                 batch.add(self.sequence, ids[at:start], 0)
             cells = range(max(at - start, 0), min(end - start, chunk.length))
-            batch.add_cells(self.sequence, chunk, cells, self._encodings[chunk.id].result())
+            batch.add_cells(self.sequence, chunk, cells, self.encodings.rows(chunk))
             at = start + cells.stop
         if at < end:
             batch.add(self.sequence, ids[at:end] + draft, outputs)
 
-    def enter(self, runner: Runner) -> None:
-        """Gets a sequence, with what is already known of the tokens. May raise CacheFullError."""
-        if swapped := self._swapped:
-            self.sequence = runner.cache.allocate(self.tokens[: swapped.length], self.scope)
-            self.sequence.edited, self.sequence.lag, self._swapped = True, swapped.lag, None
-            for page, content in zip(self.sequence.pages, swapped.pages, strict=True):
-                runner.backend.write_page(page, content)
-        elif self.sequence not in runner.cache:
-            # The last token is always evaluated, since logits are not kept.
-            most = self.tokens.boundary(min(len(self.tokens) - 1, self.room, self.reusable))
-            self.sequence = runner.cache.start(self.tokens[:most], self.scope)
-            self._marks = self._choose_marks(runner) if runner.cache.states else []
-
-    def make_room(self, runner: Runner) -> None:
-        """Edits a sequence that has reached its boundary. May raise CacheFullError."""
+    def enter(self, cache: Cache) -> None:
+        """Gets a sequence that can take another token, with what is known of the text. May raise CacheFullError."""
+        if self._swapped:
+            self.sequence, self._swapped = self._swapped.restore(cache), None
+        elif self.sequence not in cache:
+            self._start(cache)
         if self.window and not self.room:
-            dropped = self.window.edit(runner, self.sequence)
-            self.dropped += len(self.tokens[dropped])
+            dropped = self.window.edit(cache, self.sequence)
+            self.dropped += len(self.tokens.ids[dropped])
             del self.tokens[dropped]
-            self._marks = []
+            self._checkpoints = []
 
-    def commit(self, runner: Runner, count: int) -> None:
-        runner.cache.commit(self.sequence, count)
-        runner.cache.publish(self.sequence)
-        if self.backlog <= 1:
-            self._encodings = {}
+    def commit(self, cache: Cache, count: int) -> None:
+        cache.commit(self.sequence, count)
+        if self.publishes:
+            cache.publish(self.sequence)
+        if self.encodings and self.backlog <= 1:
+            self.encodings.request(())
         self.reusable = max(self.reusable, len(self.sequence))  # what it has evaluated itself, should it be preempted
-        while self._marks and self._marks[-1] <= len(self.sequence):
-            self._marks.pop()
-            runner.cache.states.checkpoint(self.sequence)
+        while self._checkpoints and self._checkpoints[-1] <= len(self.sequence):
+            self._checkpoints.pop()
+            cache.states.checkpoint(self.sequence)
 
-    def leave(self, runner: Runner, *, swap: bool) -> None:
+    def leave(self, cache: Cache, *, swap: bool) -> None:
         """Frees the pages. Edited cells cannot be computed again, so `swap` keeps a copy of them."""
-        sequence = self.sequence
-        self.encode_ahead(0)
-        if sequence not in runner.cache:
+        self.encodings.request(())
+        if self.sequence not in cache:
             return
-        if swap and sequence.edited:
-            pages = [runner.backend.read_page(page) for page in sequence.pages[: pages_for(len(sequence))]]
-            self._swapped = _Swapped(len(sequence), sequence.lag, pages)
-        runner.cache.publish(sequence, finished=True)
-        runner.cache.release(sequence)
+        if swap and self.sequence.edited:
+            self._swapped = SwappedSequence(cache, self.sequence)
+        if self.publishes:
+            cache.publish(self.sequence, finished=True)
+        cache.release(self.sequence)
         self.sequence = Sequence()
 
-    def _choose_marks(self, runner: Runner) -> list[int]:
-        """Where a later prompt is likely to part from this one.
-
-        That is where this one parts from an earlier one, after the first message, before the last, and near the end.
-        A checkpoint also serves for the few tokens before it, so a mark that close to the next is not worth a step.
-        """
-        end, messages = (
-            len(self.tokens),
-            [at + 1 for at, token in enumerate(self.tokens) if token in self._message_ends],
-        )
-        likely = {
-            runner.cache.known(self.tokens, self.scope),
-            *messages[:1],
-            *messages[-2:-1],
-            *range(0, end, _CHECKPOINT_EVERY),
-        }
-        marks = [end]
-        for mark in sorted((self.tokens.boundary(mark) for mark in likely), reverse=True):
-            if len(self.sequence) + LOGGED_ROWS < mark < marks[-1] - LOGGED_ROWS:
-                marks.append(mark)
-        return marks
+    def _start(self, cache: Cache) -> None:
+        # The last token is always evaluated, since logits are not kept.
+        prefix = self.tokens[: self.tokens.boundary(min(len(self.tokens) - 1, self.room, self.reusable))]
+        has_checkpoints = self.publishes and (cache.states or cache.windowed)
+        forks = likely_forks(self.tokens, self._message_ends) if has_checkpoints else set()
+        anchor = self.window.anchor(cache.layout.groups[-1].window) if self.window else sys.maxsize
+        self.sequence = cache.start(prefix, self.scope, resume_points=forks, anchor=anchor)
+        if forks and cache.states:
+            forks.add(cache.known(self.tokens, self.scope))
+            self._checkpoints = state_checkpoints(self.tokens, forks, len(self.sequence))

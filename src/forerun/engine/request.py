@@ -8,12 +8,16 @@ from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
 from forerun.engine.lane import Lane
+from forerun.engine.task import Task, share_rows
+from forerun.graph.batch import Batch
 from forerun.graph.chunks import Kind
 from forerun.graph.ops import Floats
 from forerun.sampling import Sampler
 from forerun.sampling.scores import Score, score
 from forerun.text import TextStream, Tokenizer
 from forerun.text.stops import StopMatcher
+
+_SCORED_PROMPT_ROWS = 96  # in a step; each has a row of logits, which may take a megabyte
 
 
 @dataclass(frozen=True)
@@ -50,7 +54,9 @@ class Piece(NamedTuple):
     end: int  # how many tokens of the output have been heard with it
 
 
-class Request:
+class Request(Task):
+    outcome: Completion | Exception | None
+
     def __init__(
         self,
         lanes: list[Lane],
@@ -65,8 +71,8 @@ class Request:
         lends_lanes: bool = False,
     ) -> None:
         """`until` sees each new token, and may end the request. With `lends_lanes`, edited cells outlive it."""
-        self.lanes, self.budget, self.lends_lanes = lanes, budget, lends_lanes
-        self.tokens = lanes[0].tokens  # the prompt, then the output too, less what shifts have dropped
+        super().__init__(lanes)
+        self.budget, self.lends_lanes = budget, lends_lanes
         self.readable = self.tokens.text(sources=True) if self.tokens.chunks else self.tokens.ids  # for drafters
         self.output: list[int] = []
         self.scores: list[Score] = []  # of the output, if there is `scoring`
@@ -74,8 +80,6 @@ class Request:
         self._scoring, self._prompt_length = scoring, len(self.tokens)
         self.sampler, self.timings = sampler, Timings()
         self.pieces: deque[Piece] = deque()  # for the caller to take, from any thread
-        self.outcome: Completion | Exception | None = None
-        self.cancelled = False
         self._end_tokens, self._until = tokenizer.end_of_generation, until
         answers = any(chunk.kind == Kind.SOURCE for chunk in self.tokens.chunks.values())
         self._decoder, self._stops = TextStream(tokenizer, special, fresh=answers), StopMatcher(stop)
@@ -97,6 +101,15 @@ class Request:
     def stopping_word(self) -> str | None:
         return self._stops.stopped
 
+    def prefill_rows(self, room: int, *, alone: bool) -> list[int]:
+        return share_rows(self.lanes, min(room, _SCORED_PROMPT_ROWS) if self.scores_prompt else room)
+
+    def add_to(self, batch: Batch, rows: list[int], draft: list[int]) -> None:
+        for lane, count in zip(self.lanes, rows, strict=True):
+            if count:
+                wanted = count if self.scores_prompt else 1 + len(draft) if count == lane.backlog else 0
+                lane.add_to(batch, count, draft, wanted)
+
     def score_prompt(self, start: int, logits: Floats) -> None:
         """`logits` are the rows from index `start` on."""
         top = self._scoring.top if self._scoring else 0
@@ -117,7 +130,7 @@ class Request:
         return token == guess and not self.outcome
 
     def start(self) -> None:
-        """Called whenever the request is admitted. Only the first time counts."""
+        """Only its first admission counts."""
         if not self._started:
             self._started = time.perf_counter()
             self.timings.cache_n, self.timings.prompt_n = len(self.lanes[0].sequence), self.lanes[0].backlog

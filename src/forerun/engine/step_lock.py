@@ -3,9 +3,9 @@
 import signal
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 
-from forerun.errors import InputError
+from forerun.errors import ForkedError, InputError
 
 
 class StepLock:
@@ -14,6 +14,7 @@ class StepLock:
     def __init__(self) -> None:
         self._changed = threading.Condition()
         self._queue: list[int] = []  # of threads; the first has the turn
+        self.interrupted = False  # by a fork, which left this process half of another thread's work
 
     @property
     def entered(self) -> bool:
@@ -32,6 +33,8 @@ class StepLock:
         """A turn between two steps. Yields False, without the turn, once `unless` holds."""
         if self.entered:
             raise InputError("the model cannot be used from within its own step, by a drafter or a signal handler")
+        if self.interrupted:
+            raise ForkedError
         me = threading.get_ident()
         try:
             with self._changed:
@@ -44,6 +47,16 @@ class StepLock:
             with self._changed:
                 self._queue = [thread for thread in self._queue if thread != me]
                 self._changed.notify_all()
+
+    def if_free(self) -> AbstractContextManager[bool]:
+        """Like `alone`, but it never waits."""
+        return self.alone(unless=lambda: self._queue[0] != threading.get_ident())
+
+    def after_fork(self, *, interrupted: bool) -> None:
+        """The other threads are gone, and one of them may have had the turn."""
+        me = threading.get_ident()
+        self.interrupted |= interrupted or self._queue[:1] not in ([], [me])
+        self._changed, self._queue = threading.Condition(), [thread for thread in self._queue if thread == me]
 
 
 @contextmanager

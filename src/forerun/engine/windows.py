@@ -3,11 +3,12 @@
 No span crosses a boundary, so an edit comes at the same token however the work was cut into steps.
 """
 
+import sys
 from dataclasses import dataclass
 
+from forerun.cache.pages import Cache
 from forerun.cache.sequence import Sequence
 from forerun.errors import InputError
-from forerun.runner import Runner
 
 
 @dataclass(frozen=True)
@@ -26,17 +27,22 @@ class Shift:
     def boundary(self, lag: int) -> int:
         return self.n_ctx - 1
 
-    def edit(self, runner: Runner, sequence: Sequence) -> slice:
+    def anchor(self, sliding_window: int) -> int:
+        """The length from which a sequence must keep its windows, if a shift brings the kept tokens back into view."""
+        left = self.n_ctx - 1 - self.keep - self._count(self.n_ctx - 1)
+        return self.keep if left < sliding_window or not self.moves_cells else sys.maxsize
+
+    def edit(self, cache: Cache, sequence: Sequence) -> slice:
         """Returns the tokens that it dropped."""
-        count = min(self.discard, len(sequence) - self.keep) or (len(sequence) - self.keep) // 2
-        if not self.moves_cells:
-            runner.cache.truncate(sequence, self.keep)
-            return slice(self.keep, self.keep + count)
-        runner.cache.edit(sequence, self.keep)
-        moved = len(sequence) - self.keep - count
-        runner.backend.move_cells(sequence.pages, self.keep + count, self.keep, [-count] * moved)
-        del sequence.tokens[self.keep : self.keep + count]
+        count = self._count(len(sequence))
+        if self.moves_cells:
+            cache.drop_cells(sequence, self.keep, count)
+        else:
+            cache.truncate(sequence, self.keep)
         return slice(self.keep, self.keep + count)
+
+    def _count(self, length: int) -> int:
+        return min(self.discard, length - self.keep) or (length - self.keep) // 2
 
 
 @dataclass(frozen=True)
@@ -53,11 +59,14 @@ class SelfExtend:
     def boundary(self, lag: int) -> int:
         return (lag // self._saved + 1) * self.width
 
-    def edit(self, runner: Runner, sequence: Sequence) -> slice:
+    def anchor(self, sliding_window: int) -> int:
+        return sys.maxsize
+
+    def edit(self, cache: Cache, sequence: Sequence) -> slice:
         first = len(sequence) - self.width
-        runner.cache.edit(sequence, first)
+        cache.edit(sequence, first)
         deltas = [index // self.factor - (index - sequence.lag) for index in range(first, len(sequence))]
-        runner.backend.move_cells(sequence.pages, first, first, deltas)
+        cache.backend.move_cells(0, sequence.pages, first, first, deltas)
         sequence.lag += self._saved
         return slice(0)
 

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from forerun.cache.sequence import Sequence as CachedSequence
 from forerun.engine.context import Context
 from forerun.errors import ModelError
 from forerun.graph.ops import Floats
@@ -33,6 +34,12 @@ def predictions(context: Context, chunk: list[int], bos: int | None) -> Iterator
         logits = context.decode(batch)[sequence]
         context.commit(sequence, len(batch))
         yield from zip(targets, map(_log_softmax, logits), strict=True)
+    _discard(context, sequence)
+
+
+def _discard(context: Context, sequence: CachedSequence) -> None:
+    """Nothing reads it again, and a whole test set would fill the prefix cache."""
+    context.truncate(sequence, 0)
     context.release(sequence)
 
 
@@ -55,7 +62,7 @@ def score_endings(context: Context, tasks: Sequence[Sequence[Ending]]) -> list[l
             batch.add(branch, ending.tokens[len(tokens) : -1], output=ending.scored)
     logits = context.decode(batch)
     for branch in logits:
-        context.release(branch)
+        _discard(context, branch)
     return [list(map(_mean, task, map(logits.__getitem__, own))) for task, own in zip(tasks, branches, strict=True)]
 
 

@@ -25,13 +25,16 @@ def check_output(path: Path, inputs: Iterable[Path]) -> None:
 
 
 @contextmanager
-def replacing(path: Path) -> Iterator[Path]:
-    """Yields a temporary path beside `path`, which replaces `path` once the block has ended without an error."""
+def replacing(path: Path, *, private: bool = False) -> Iterator[Path]:
+    """Yields a temporary path beside `path`, which replaces `path` once the block has ended without an error.
+
+    A `private` file has mode 0600, and any other keeps the mode of the one that it replaces.
+    """
     partial = path.with_name(f".{path.name}.{secrets.token_hex(4)}.partial")
     try:
-        if path.is_file():  # before anything is written, since the content may be private
+        if private or path.is_file():  # before anything is written
             partial.touch(0o600)
-            partial.chmod(path.stat().st_mode | stat.S_IWUSR)
+            partial.chmod(0o600 if private else path.stat().st_mode | stat.S_IWUSR)
         yield partial
         with partial.open("rb+") as written:
             os.fsync(written.fileno())

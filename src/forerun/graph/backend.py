@@ -1,6 +1,6 @@
 """What the engine asks of a device."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -9,16 +9,14 @@ from numpy.typing import NDArray
 
 from forerun.formats.gguf import Tensor
 from forerun.graph.batch import Batch
+from forerun.graph.layout import PAGE_TOKENS, CacheLayout
 from forerun.graph.ops import Floats
+from forerun.graph.program import LOGITS
 
-PAGE_TOKENS = 64
+Outputs = dict[str, Floats]  # by the names that the program gives them
 
 # Is shown each product of a step: the weight, the input rows, and for a stack of experts the expert of each row.
 Observer = Callable[[Tensor, Floats, NDArray[np.intp] | None], None]
-
-
-def pages_for(tokens: int) -> int:
-    return -(-tokens // PAGE_TOKENS)
 
 
 @dataclass(frozen=True)
@@ -30,7 +28,8 @@ class BackendOptions:
     spin_microseconds: int = 500  # how long an idle thread waits for work before it sleeps
     key_type: str = "f16"
     value_type: str = "f16"
-    cache_bytes: int | None = None  # by default, half of the memory that is free once the weights are loaded
+    cache_bytes: int | None = None  # by default, the process's budget: half of what is free once weights are loaded
+    cache_share: float = 1.0  # of that, for this program; with 0, it gets only what `n_ctx` needs
     spare_pages: int | None = None  # see `Cache`; by default, old prefixes may fill the pool
     repack: bool | None = None  # by default, as many weights as fit in memory
     observer: Observer | None = None
@@ -43,37 +42,38 @@ class Backend(Protocol):
     """Runs one `Program`, and owns its weights and the bytes of its pages and slots. One thread uses it at a time."""
 
     @property
-    def page_count(self) -> int:
-        """The pool's size. Pages are numbered from 0, and each holds PAGE_TOKENS tokens of every layer."""
-
-    @property
-    def page_bytes(self) -> int: ...
-
-    @property
-    def slot_count(self) -> int:
-        """How many recurrent states it has room for; 0 if it needs none."""
+    def layout(self) -> CacheLayout: ...
 
     @property
     def arithmetic(self) -> str:
         """Backends with the same name here write the same bytes to their pages, for the same program."""
 
-    def run(self, batch: Batch, *, hidden: bool = False) -> Floats:
-        """Fills its sequences' pages and advances their states. Returns the output rows' logits, or hidden states."""
+    def run(self, batch: Batch, *, names: Collection[str] = (LOGITS,)) -> Outputs:
+        """Fills its sequences' pages and advances their states. Returns the named outputs of the rows that want any."""
 
-    def copy_page(self, source: int, target: int) -> None: ...
+    def copy_page(self, group: int, source: int, target: int) -> None: ...
+
+    def read_page(self, group: int, index: int, cells: int = PAGE_TOKENS) -> NDArray[np.uint8]:
+        """A copy of a page's bytes, with zeros for all but its first `cells` cells."""
+
+    def write_page(self, group: int, index: int, content: NDArray[np.uint8]) -> None: ...
+
+    def discard_page(self, group: int, index: int) -> None:
+        """Gives the system back the host memory of a free page. Any thread may call it, even during a step."""
+
+    def move_cells(self, group: int, pages: Sequence[int], source: int, target: int, deltas: Sequence[int]) -> None:
+        """Moves a cell for each delta from index `source` on down to `target`, and adds the delta to its position."""
 
     def copy_state(self, source: int, target: int) -> None: ...
 
     def state(self, slot: int) -> NDArray[np.uint8]:
         """A writable view of a slot's bytes."""
 
-    def read_page(self, index: int) -> NDArray[np.uint8]:
-        """A copy of a page's bytes."""
+    def read_state(self, slot: int, rows: int) -> NDArray[np.uint8]:
+        """A copy of them, with zeros for all but the first `rows` rows of its log."""
 
-    def write_page(self, index: int, content: NDArray[np.uint8]) -> None: ...
-
-    def move_cells(self, pages: Sequence[int], source: int, target: int, deltas: Sequence[int]) -> None:
-        """Moves a cell for each delta from index `source` on down to `target`, and adds the delta to its position."""
+    def discard_state(self, slot: int) -> None:
+        """Like `discard_page`."""
 
 
 class MeasuredBackend(Backend, Protocol):

@@ -19,7 +19,7 @@ from forerun.graph.state import State
 class Paged(Protocol):
     """A sequence, as far as a batch and a backend know it."""
 
-    pages: list[int]
+    tables: list[list[int]]  # of pages, for each group
     state: State | None
 
     @property
@@ -62,7 +62,9 @@ class Span:
     def entries(self) -> Prompt:
         if self.chunk:
             return Prompt([self.chunk])[self.offset : self.offset + len(self.tokens)]
-        return Prompt(self.tokens)
+        entries = Prompt()
+        entries.ids += self.tokens
+        return entries
 
     @property
     def is_source(self) -> bool:
@@ -128,7 +130,7 @@ class Batch:
 
     def add(self, sequence: Paged, entries: ArrayLike, output: Literal["last", "all", "none"] | int = "last") -> None:
         """Adds token ids, or a matrix of embedding rows. A number as `output` asks for that many last rows."""
-        if not hasattr(sequence, "pages"):
+        if not hasattr(sequence, "tables"):
             raise InputError(f"expected a sequence of the context, not {sequence!r:.40}")
         array = _array(entries)
         count, embeddings = len(array), None

@@ -1,9 +1,13 @@
-"""The tracer: from the op that a forward function returns to the list of ops that a backend runs."""
+"""The tracer: from the ops that a forward function returns to the list of ops that a backend runs."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Literal, NamedTuple
 
 from forerun.graph.ops import Attention, Cells, Convolution, DeltaRule, Embed, EmbedPositions, Given, Op
+
+LOGITS, HIDDEN = "logits", "hidden"
 
 
 @dataclass(frozen=True)
@@ -14,29 +18,43 @@ class Source:
     start_token: int  # the decoder's first
 
 
+class StateSpec(NamedTuple):
+    """What one layer keeps of a sequence: KV cells in a group's pages, a recurrent state, or cells for one step."""
+
+    kind: Literal["pages", "recurrent", "scratch"]
+    group: int = 0
+
+
 @dataclass(frozen=True)
 class Program:
-    ops: list[Op]  # each after its inputs; the last gives the logits, or what an encoder has in their place
+    ops: list[Op]  # each after its inputs
     vocab_size: int  # 0 if it takes no tokens
     embedding_width: int  # of a row that is given in place of a token
-    hidden: Op  # the last state before the head, or the last op if there is no head
+    # In the order of `ops`. LOGITS is the last op, and HIDDEN the state before the head, or that same op without one.
+    outputs: Mapping[str, Op]
+    states: Mapping[Op, StateSpec]  # for each op that looks back
+    windows: tuple[int, ...]  # how many tokens the layers of each page group see. The first is 0: they see all.
     source: "Source | None" = None
 
-    def output_width(self, *, hidden: bool = False) -> int:
-        return (self.hidden if hidden else self.ops[-1]).width
+    def output_width(self, name: str = LOGITS) -> int:
+        return self.outputs[name].width
 
     @property
+    def has_head(self) -> bool:
+        return self.outputs[HIDDEN] is not self.outputs[LOGITS]
+
+    @cached_property
     def encodes(self) -> bool:
         """Whether it reads each input whole, and keeps nothing of it."""
-        return any(not cells.kept for cells in self.cells)
+        return any(spec.kind == "scratch" for spec in self.states.values())
 
     @cached_property
     def cells(self) -> list[Cells]:
         return [op for op in self.ops if isinstance(op, Cells)]
 
-    @property
+    @cached_property
     def recurrent(self) -> bool:
-        return any(isinstance(op, Convolution | DeltaRule) for op in self.ops)
+        return any(spec.kind == "recurrent" for spec in self.states.values())
 
     @property
     def most_positions(self) -> int | None:
@@ -55,15 +73,33 @@ class Program:
         return self.can_shift and all(op.cells.rotation and not op.window for op in attentions)
 
 
-def trace(logits: Op, hidden: Op | None = None) -> Program:
-    """Lists, once each, the ops that `logits` depends on."""
+def trace(logits: Op, hidden: Op | None = None, **further: Op) -> Program:
+    """Lists, once each, the ops that the outputs depend on. `further` names more outputs."""
+    named = {**further, HIDDEN: hidden or logits, LOGITS: logits}
     ordered: dict[Op, None] = {}
-    stack = [logits]  # a deep model would exhaust Python's own
+    stack = [*named.values()]  # a deep model would exhaust Python's own
     while stack:
         if missing := next((op for op in stack[-1].inputs if op not in ordered), None):
             stack.append(missing)
         else:
             ordered[stack.pop()] = None
-    vocab_size, width = next((op.table.shape for op in ordered if isinstance(op, Embed) and op.first), (0, 0))
-    width = max([width, *(op.first + op.size for op in ordered if isinstance(op, Given))])
-    return Program(list(ordered), vocab_size, width, hidden or logits)
+    ops = [*(op for op in ordered if op is not logits), logits]
+    vocab_size, width = next((op.table.shape for op in ops if isinstance(op, Embed) and op.first), (0, 0))
+    width = max([width, *(op.first + op.size for op in ops if isinstance(op, Given))])
+    outputs = dict(sorted(named.items(), key=lambda output: ops.index(output[1])))
+    return Program(ops, vocab_size, width, outputs, *_state_specs(ops))
+
+
+def _state_specs(ops: list[Op]) -> tuple[dict[Op, StateSpec], tuple[int, ...]]:
+    """Cells that several layers read last as long as the widest of their windows."""
+    specs: dict[Op, StateSpec] = {op: StateSpec("recurrent") for op in ops if isinstance(op, Convolution | DeltaRule)}
+    readers: dict[Cells, list[int]] = {op: [] for op in ops if isinstance(op, Cells)}
+    for op in ops:
+        if isinstance(op, Attention):
+            readers[op.cells].append(op.window)
+    # A recurrent state catches up from its own checkpoints, where a freed window could not follow it.
+    widest = {cells: max(seen) for cells, seen in readers.items() if seen and all(seen) and cells.kept and not specs}
+    windows = tuple(sorted({0, *widest.values()}))
+    for cells in readers:
+        specs[cells] = StateSpec("pages" if cells.kept else "scratch", windows.index(widest.get(cells, 0)))
+    return specs, windows

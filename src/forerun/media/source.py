@@ -1,14 +1,14 @@
 """The prompt of an encoder-decoder model, as the chunk that opens its decoder's sequence."""
 
-from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import numpy as np
 
-from forerun.backends.encoder import Encoder
 from forerun.graph.backend import BackendOptions
 from forerun.graph.chunks import Chunk, Kind, content_id
 from forerun.graph.program import Source
 from forerun.graph.prompt import Prompt
+from forerun.media.encoder import Encoder, EncoderThread
 
 
 class SourceEncoder:
@@ -16,13 +16,13 @@ class SourceEncoder:
 
     def __init__(self, source: Source, options: BackendOptions, most_tokens: int) -> None:
         self._encoder, self._start_token = Encoder(source.encoder, options, most_tokens), source.start_token
-        self._thread = ThreadPoolExecutor(1, "encoder")
+        self._thread = EncoderThread("encoder")
 
     def opening(self, text: Prompt) -> Prompt:
         """What the decoder starts from."""
         prompt = text.ids[:]
         key = content_id(np.array(prompt, "<i4").tobytes())
         chunk = Chunk(
-            key, len(prompt), Kind.SOURCE, 0, lambda _: self._thread.submit(self._encoder.run, prompt), prompt
+            key, len(prompt), Kind.SOURCE, 0, lambda _: self._thread.submit(partial(self._encoder.run, prompt)), prompt
         )
         return Prompt([chunk, self._start_token])

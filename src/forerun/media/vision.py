@@ -4,15 +4,14 @@ import logging
 import math
 import re
 import sys
-import threading
 from collections.abc import Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future
 from functools import cached_property, partial, reduce
 
 import numpy as np
 from PIL import Image
 
-from forerun.backends.encoder import Encoder
+from forerun.backends.resources import locked
 from forerun.errors import ContextOverflowError, InputError, ModelError, naming
 from forerun.formats.gguf import GGUFFile
 from forerun.graph.backend import BackendOptions
@@ -20,6 +19,7 @@ from forerun.graph.chunks import Chunk, Kind, content_id
 from forerun.graph.ops import Floats
 from forerun.graph.program import Program
 from forerun.media.attachments import Attachment
+from forerun.media.encoder import Encoder, EncoderThread
 from forerun.media.images import Picture
 from forerun.media.options import MediaOptions
 from forerun.media.sources import Sources
@@ -29,7 +29,6 @@ from forerun.text import Tokenizer
 
 _log = logging.getLogger(__name__)
 _KEPT_BYTES = 256 << 20  # of encoded views
-_MOST_CHECKED = 1024  # pictures that are remembered as sound
 
 
 class Vision:
@@ -51,10 +50,9 @@ class Vision:
         self._identity = b"".join(tensor.sample() for _, tensor in sorted(file.tensors.items()))
         self._identity += repr((self.tower.mean, self.tower.deviation)).encode()
         self._identity = content_id(self._identity).to_bytes(8, signed=True)
-        self._thread, self._lock = ThreadPoolExecutor(1, "vision"), threading.Lock()
+        self._thread = EncoderThread("vision")
         self._encoded: dict[tuple[int, int], Floats] = {}  # by owner and chunk, least recently used first
-        self._checked: dict[bytes, None] = {}
-        self._stages: dict[tuple[bytes, View], Image.Image] = {}  # on the way to the last view, for the next tile
+        self._stages: dict[tuple[int, bytes, View], Image.Image] = {}  # on the way to an owner's last view
 
     @property
     def rows_at_once(self) -> int:
@@ -87,17 +85,14 @@ class Vision:
                 sizes = f"the images up to {field} have {cells} tokens, and the maximum context length is {self.n_ctx}"
                 raise ContextOverflowError(f"the prompt is too long: {sizes}")
         for (field, _), picture in zip(images, pictures, strict=True):
-            if picture.digest not in self._checked:
-                with naming(field):
-                    picture.pixels()
-                with self._lock:
-                    self._checked = dict.fromkeys([*self._checked, picture.digest][-_MOST_CHECKED:])
+            with naming(field):  # every time: skipping a known picture would tell one owner what another has sent
+                picture.pixels()
         return [
             [part if isinstance(part, str) else self._chunk(picture, part) for part in layout]
             for picture, layout in zip(pictures, layouts, strict=True)
         ]
 
-    def encode(self, picture: Picture, view: View) -> Floats:
+    def encode(self, picture: Picture, view: View, owner: int = 0) -> Floats:
         """The rows that the text model takes. One thread calls it at a time."""
         tower, (first, second) = self.tower, self._encoders
         rows, columns = self._grid(view)
@@ -106,7 +101,7 @@ class Vision:
         within = np.arange(merge**2)
         row = (squares[:, None] // columns * merge + within // merge).ravel()
         column = (squares[:, None] % columns * merge + within % merge).ravel()
-        pixels = np.asarray(self._view(picture, view))[: rows * merge * patch, : columns * merge * patch]
+        pixels = np.asarray(self._view(picture, view, owner))[: rows * merge * patch, : columns * merge * patch]
         patches = pixels.reshape(rows * merge, patch, columns * merge, patch, 3).transpose(0, 2, 4, 1, 3)[row, column]
         mean, deviation = (np.array(values, np.float32)[:, None, None] for values in (tower.mean, tower.deviation))
         values = ((patches * np.float32(1 / 255) - mean) / deviation).reshape(len(row), -1)
@@ -134,28 +129,30 @@ class Vision:
 
     def _start(self, picture: Picture, view: View, key: int, owner: int) -> Future[Floats]:
         if (rows := self._recall((owner, key))) is None:
-            return self._thread.submit(self._encode_once, picture, view, (owner, key))
+            return self._thread.submit(partial(self._encode_once, picture, view, (owner, key)))
         known = Future[Floats]()
         known.set_result(rows)
         return known
 
     def _encode_once(self, picture: Picture, view: View, key: tuple[int, int]) -> Floats:
         if (rows := self._recall(key)) is None:
-            rows = self.encode(picture, view)
-            with self._lock:
-                self._encoded[key] = rows
-                while sum(kept.nbytes for kept in self._encoded.values()) > max(_KEPT_BYTES, rows.nbytes):
-                    del self._encoded[next(iter(self._encoded))]
+            self._remember(key, rows := self.encode(picture, view, key[0]))
         return rows
 
-    def _recall(self, key: tuple[int, int]) -> Floats | None:
-        with self._lock:
-            if key in self._encoded:
-                self._encoded[key] = self._encoded.pop(key)
-            return self._encoded.get(key)
+    @locked
+    def _remember(self, key: tuple[int, int], rows: Floats) -> None:
+        self._encoded[key] = rows
+        while sum(kept.nbytes for kept in self._encoded.values()) > max(_KEPT_BYTES, rows.nbytes):
+            del self._encoded[next(iter(self._encoded))]
 
-    def _view(self, picture: Picture, view: View) -> Image.Image:
-        key, resample = (picture.digest, view[:-1]), Image.Resampling[self.tower.resample.upper()]
+    @locked
+    def _recall(self, key: tuple[int, int]) -> Floats | None:
+        if key in self._encoded:
+            self._encoded[key] = self._encoded.pop(key)
+        return self._encoded.get(key)
+
+    def _view(self, picture: Picture, view: View, owner: int) -> Image.Image:
+        key, resample = (owner, picture.digest, view[:-1]), Image.Resampling[self.tower.resample.upper()]
 
         def take(image: Image.Image, step: tuple[int, ...]) -> Image.Image:
             return image.resize(step, resample) if len(step) == 2 else image.crop(step)  # type: ignore[arg-type]

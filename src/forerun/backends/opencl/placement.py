@@ -1,7 +1,7 @@
 """Which layers go to a device, and how much of its memory they take."""
 
 import logging
-from bisect import bisect_left
+from bisect import bisect_left, bisect_right
 from collections import defaultdict
 from dataclasses import dataclass
 from functools import cache
@@ -11,8 +11,10 @@ import numpy as np
 from forerun.backends.opencl.device import Device
 from forerun.backends.opencl.plan import Plan, lacking
 from forerun.backends.partition import layers_of, split, tied, with_sources
+from forerun.backends.sizing import MOST_PAGES, page_counts
 from forerun.errors import DeviceError
-from forerun.graph.backend import BackendOptions, pages_for
+from forerun.graph.backend import BackendOptions
+from forerun.graph.layout import pages_for
 from forerun.graph.program import Program
 
 _log = logging.getLogger(__name__)
@@ -42,12 +44,20 @@ def place(program: Program, device: Device, options: BackendOptions) -> Placemen
     @cache
     def weigh(count: int) -> tuple[int, int, int]:
         """The bytes that they need, their largest buffer, and the pages that they would get."""
-        store = Plan(device, split(program, chosen(count), np.empty)[1], options).store
-        sizes, pages = [memory.size for memory in store.memories], [pool.page_bytes for pool in store.pools.values()]
-        affordable = min((room - sum(sizes)) // 2 // (sum(pages) or 1), device.largest_buffer // max(pages, default=1))
+        store = Plan(device, program, split(program, chosen(count), np.empty)[1], options).store
+        sizes = [memory.size for memory in store.memories]
+
+        def pools(pages: int) -> list[int]:
+            counts = page_counts(program.windows, pages, options.step_rows, on_device=True)
+            return [counts[layer.group] * layer.size for layer in store.layers]
+
+        def too_many(pages: int) -> bool:
+            return 2 * sum(pools(pages)) > room - sum(sizes) or max(pools(pages), default=0) > device.largest_buffer
+
+        affordable = bisect_right(range(1, MOST_PAGES + 1), False, key=too_many)
         if program.encodes:  # it keeps nothing between steps, and each page of a step holds a row at least
             affordable = min(affordable, options.step_rows)
-        sizes += (least_pages * size for size in pages)
+        sizes += pools(least_pages)
         return sum(sizes), max(sizes), max(affordable, least_pages)
 
     def overflows(count: int) -> bool:

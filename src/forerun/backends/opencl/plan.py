@@ -18,6 +18,7 @@ from forerun.formats.gguf import Tensor
 from forerun.graph import ops
 from forerun.graph.backend import BackendOptions
 from forerun.graph.ops import Function, Op
+from forerun.graph.program import Program
 
 _ROWS = source("rows")
 _OUTPUT_BYTES = 64 << 20  # the logits of a step with many outputs are made in pieces of this size
@@ -62,16 +63,18 @@ class Routine:
 
 
 class Plan:
-    def __init__(self, device: Device, parts: Sequence[Part], options: BackendOptions) -> None:
+    def __init__(self, device: Device, program: Program, parts: Sequence[Part], options: BackendOptions) -> None:
         self._device, self._tuning, self._options = device, device.tuning, options
         self._rows = rounded(options.step_rows, TILE)
-        self.store, self.launches = Store(device, options), list[Launch]()
+        self.store, self.launches = Store(device, program, options), list[Launch]()
         self._step, self._constant = self.store.upload, self.store.constant
         # Of the routine at hand: its values' buffers, and where its launches go.
         self._at: dict[Op | ops.Rotation, Memory] = {}
         self._work: Work = []
         self.routines = [self._routine(part) for part in parts]
-        self.move = self._move([op for part in parts for op in part.program.cells if op.kept])
+        kept = [op for part in parts for op in part.program.cells if op.kept]
+        groups = range(len(program.windows))
+        self.moves = [self._move(op for op in kept if program.states[op].group == group) for group in groups]
 
     def _routine(self, part: Part) -> Routine:
         program, self._at = part.program, {}
@@ -79,7 +82,7 @@ class Plan:
         stages.sort(key=lambda stage: not isinstance(stage, ops.Scales))  # or an adapted head would see every row
         placed = max((index for index, stage in enumerate(stages) if isinstance(stage, _PLACED)), default=-1)
         last_read = {value: index for index, stage in enumerate(stages) for value in stage.inputs}
-        last_read |= dict.fromkeys((program.hidden, program.ops[-1]), len(stages))
+        last_read |= dict.fromkeys(program.outputs.values(), len(stages))
         widest = max((value.width for stage in stages[placed + 1 :] for value in results(stage)), default=1)
         room = min(_OUTPUT_BYTES, self._device.largest_buffer) // (4 * padded(widest))
         routine = Routine(min(max(room // TILE, 1) * TILE, self._rows))
@@ -98,7 +101,7 @@ class Plan:
             append(index, self._rows)
         self._work, index = [], placed
         self._select(routine.piece)
-        for wanted in program.hidden, program.ops[-1]:
+        for wanted in program.outputs.values():
             while wanted not in self._at:
                 append(index := index + 1, routine.piece)
             routine.endings[wanted] = self._work[:], self._at[wanted]

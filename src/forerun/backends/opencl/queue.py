@@ -1,8 +1,9 @@
 """Runs a plan's launches on its device."""
 
+import os
 import time
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 
 import numpy as np
@@ -15,6 +16,8 @@ from forerun.backends.opencl.plan import Plan, Routine, Watch, Work
 from forerun.errors import DeviceError
 from forerun.graph.backend import BackendOptions
 from forerun.graph.ops import Floats, Op
+
+_PROCESS = os.getpid()  # the driver's threads do not follow it into a fork, where a wait for them would never end
 
 
 class Queue:
@@ -29,6 +32,8 @@ class Queue:
 
     @contextmanager
     def turn(self) -> Iterator[None]:
+        if os.getpid() != _PROCESS:
+            raise DeviceError("OpenCL does not work in a forked process: start the process with spawn")
         started = time.perf_counter()
         try:
             yield
@@ -42,17 +47,19 @@ class Queue:
         finally:
             self._copies, self._launched = [], []
 
-    def run(self, routine: Routine, step: NDArray[np.int32], rows: int, outputs: int, wanted: Op) -> Floats:
-        ending, memory = routine.endings[wanted]
-        result = np.empty((outputs, padded(wanted.width)), np.float32)
+    def run(
+        self, routine: Routine, step: NDArray[np.int32], rows: int, outputs: int, wanted: Collection[Op]
+    ) -> dict[Op, Floats]:
+        ending = max((routine.endings[op][0] for op in wanted), key=len, default=[])  # each continues those before it
+        results = {op: np.empty((outputs, padded(op.width)), np.float32) for op in wanted}
         with self.turn():
             self.upload(step)
             self.launch(routine.body, rows)
             for first in range(0, outputs, routine.piece):
-                piece = result[first : first + routine.piece]
-                self.launch(ending, len(piece), first)
-                self.read(memory, piece)
-        return np.ascontiguousarray(result[:, : wanted.width])
+                self.launch(ending, min(routine.piece, outputs - first), first)
+                for op, result in results.items():
+                    self.read(routine.endings[op][1], result[first : first + routine.piece])
+        return {op: np.ascontiguousarray(result[:, : op.width]) for op, result in results.items()}
 
     def upload(self, step: NDArray[np.int32]) -> None:
         memory = self._plan.store.upload

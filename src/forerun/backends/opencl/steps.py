@@ -6,8 +6,8 @@ from enum import IntEnum
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from forerun.graph.backend import pages_for
 from forerun.graph.batch import Span
+from forerun.graph.layout import pages_for
 from forerun.graph.ops import Floats
 from forerun.graph.prompt import EMBEDDED
 
@@ -58,7 +58,8 @@ def describe(spans: Sequence[Span], outputs: Sequence[int], carried: Floats | No
         records[:, _POSITION] = cells[:, None] - span.lag if span.places is None else span.places
         records[:, _CELL], records[:, _SEES] = cells, np.maximum(cells + 1, span.sight)
         records[:, _BEFORE], records[:, _LEFT] = cells - span.start, span.end - cells
-        records[:, _PAGES] = upload.add(span.sequence.pages[: pages_for(max(span.end, span.sight))], np.int32)
+        count = pages_for(max(span.end, span.sight))
+        records[:, _PAGES] = upload.add(np.transpose([table[:count] for table in span.sequence.tables]), np.int32)
         if span.embeddings is not None:
             records[:, _FLOATS + Kind.GIVEN] = upload.add_rows(span.embeddings)
         if span.sequence.scales:
@@ -69,9 +70,11 @@ def describe(spans: Sequence[Span], outputs: Sequence[int], carried: Floats | No
     return upload.whole()
 
 
-def describe_move(pages: Sequence[int], source: int, target: int, deltas: Sequence[int]) -> NDArray[np.int32]:
+def describe_move(
+    pages: Sequence[int], groups: int, source: int, target: int, deltas: Sequence[int]
+) -> NDArray[np.int32]:
     upload, offsets = _Upload(len(deltas)), np.arange(len(deltas))
     upload.records[:, _POSITION] = np.array(deltas)[:, None]
     upload.records[:, _ORIGIN], upload.records[:, _CELL] = source + offsets, target + offsets
-    upload.records[:, _PAGES] = upload.add(pages, np.int32)
+    upload.records[:, _PAGES] = upload.add(np.repeat(pages, groups), np.int32)
     return upload.whole()

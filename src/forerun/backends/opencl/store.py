@@ -11,19 +11,25 @@ from forerun.backends.opencl.launches import Memory, padded
 from forerun.backends.opencl.matrices import Slab, slabs_of
 from forerun.formats.gguf import Tensor
 from forerun.graph.backend import BackendOptions
+from forerun.graph.layout import LayerBytes
 from forerun.graph.ops import Cells
+from forerun.graph.program import Program
 
 _FIRST_UPLOAD_BYTES = 1 << 16
 
 
 class Store:
-    def __init__(self, device: Device, options: BackendOptions) -> None:
-        self._device, self._options = device, options
+    def __init__(self, device: Device, program: Program, options: BackendOptions) -> None:
+        self._device, self._program, self._options = device, program, options
         self.upload = Memory(device, _FIRST_UPLOAD_BYTES)
         self.memories = [self.upload]  # all but the pools'
         self.pools: dict[object, Pool] = {}
         self._slabs: dict[Tensor, list[Slab]] = {}
         self._scratch: dict[tuple[int, int], list[Memory]] = defaultdict(list)
+
+    @property
+    def layers(self) -> list[LayerBytes]:
+        return [LayerBytes(pool.group, pool.page_bytes) for pool in self.pools.values()]
 
     def scratch(self, rows: int, width: int, live: Collection[Memory]) -> Memory:
         """Only values of one shape share a buffer, so its padding stays zero."""
@@ -48,5 +54,5 @@ class Store:
     def pool(self, cells: Cells) -> Pool:
         key = cells if cells.kept else (cells.key.width, cells.head_size)
         if key not in self.pools:
-            self.pools[key] = Pool(cells, self._options, self._device)
+            self.pools[key] = Pool(cells, self._program, self._options, self._device)
         return self.pools[key]

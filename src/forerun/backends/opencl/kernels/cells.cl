@@ -3,6 +3,8 @@
 // A page holds each head's keys, dimension by dimension, and then its values, token by token: so in both passes of
 // attention neighbouring work-items read neighbouring cells. KEY_BYTES and VALUE_BYTES are 4, 2, or 1 for Q8_0, whose
 // scales follow its bytes in the same order.
+//
+// A sequence's page tables are interleaved. There are PAGE_GROUPS of them, and this layer's is number PAGE_GROUP.
 
 #define PAGE 64
 #define PLANE_BYTES(bytes) (PAGE * PADDED * (bytes) + ((bytes) == 1) * PAGE * PADDED / 16)
@@ -11,7 +13,7 @@
 #define VALUE_AT(token, d) ((token) * PADDED + (d)), (((token) * PADDED + (d)) / 32)
 
 INLINE global uchar* keys_of(global uchar* pool, global const Row* step, int row, int cell, int head, int heads) {
-    const size_t page = ((global const int*)step)[step[row].pages + cell / PAGE];
+    const size_t page = ((global const int*)step)[step[row].pages + cell / PAGE * PAGE_GROUPS + PAGE_GROUP];
     return pool + (page * heads + head) * (PLANE_BYTES(KEY_BYTES) + PLANE_BYTES(VALUE_BYTES));
 }
 

@@ -1,0 +1,44 @@
+"""What a saved state must have in common with a model for its tokens, and for its cells, to be of use."""
+
+from collections.abc import Iterable
+from typing import NamedTuple, Self
+
+import numpy as np
+from xxhash import xxh3_128
+
+from forerun.cache.scope import Scope
+from forerun.formats.gguf import GGUFFile, Tensor
+from forerun.graph.backend import Backend
+from forerun.graph.ops import Op, Rotation
+from forerun.graph.program import Program
+
+
+class Identity(NamedTuple):
+    model: bytes  # the weights' digest; it must stay as it is for as long as these versions are read
+    arithmetic: bytes  # of all else that decides a page's bytes
+
+    @classmethod
+    def of(cls, file: GGUFFile, program: Program, backend: Backend) -> Self:
+        model = _digest(part for name in sorted(file.tensors) for part in (name, file.tensors[name]))
+        fields = (value for op in program.ops for value in (type(op).__name__, *vars(op).values()))
+        return cls(model, _digest([backend.arithmetic, *fields]))
+
+    def within(self, scope: Scope) -> Self:
+        return self._replace(arithmetic=_digest([self.arithmetic, scope.scales])) if scope.scales else self
+
+
+def _digest(values: Iterable[object]) -> bytes:
+    digest = xxh3_128()
+    for value in values:
+        match value:
+            case Tensor():
+                digest.update(value.sample())
+            case Rotation():
+                digest.update(_digest(vars(value).values()))
+            case np.ndarray():
+                digest.update(value.tobytes())
+            case Op():
+                pass
+            case _:
+                digest.update(f"{value}\0".encode(errors="surrogateescape"))
+    return digest.digest()

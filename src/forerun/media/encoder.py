@@ -1,0 +1,58 @@
+"""Runs a program that reads each input whole, beside the engine's steps and with a scratch cache of its own."""
+
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import replace
+
+from forerun.backends.cpu import CpuBackend
+from forerun.backends.resources import tell_of_forks
+from forerun.errors import ForkedError
+from forerun.graph.backend import BackendOptions
+from forerun.graph.batch import Batch, Limits
+from forerun.graph.chunks import Places
+from forerun.graph.ops import Floats
+from forerun.graph.program import Program
+from forerun.runner import Runner
+
+
+class Encoder:
+    """One thread uses it at a time."""
+
+    def __init__(self, program: Program, options: BackendOptions, most_rows: int) -> None:
+        # One layer's cells are small, and floats spare attention their conversion.
+        own = replace(options, n_ctx=most_rows, step_rows=most_rows, key_type="f32", value_type="f32")
+        backend = CpuBackend(program, replace(own, cache_bytes=None, cache_share=0, observer=None))
+        self.runner = Runner(backend, Limits(program.vocab_size, program.embedding_width, most_rows), most_rows)
+
+    def run(self, entries: Sequence[int] | Floats, places: Places | None = None, cuts: Sequence[int] = ()) -> Floats:
+        """A row for each entry. `cuts` end the spans to which some layers confine attention."""
+        sequence, batch = self.runner.cache.start(), Batch(self.runner.limits, len(entries))
+        try:
+            batch.add_whole(sequence, entries, range(len(entries)), places, cuts)
+            return self.runner.decode(batch)[sequence]
+        finally:
+            self.runner.cache.release(sequence)
+
+
+class EncoderThread:
+    """Encodes one input after another, so that streams go on meanwhile."""
+
+    def __init__(self, name: str) -> None:
+        self._name, self._thread = name, ThreadPoolExecutor(1, name)
+        self._working = self._interrupted = False
+        tell_of_forks(self)
+
+    def submit(self, encode: Callable[[], Floats]) -> Future[Floats]:
+        if self._interrupted:
+            raise ForkedError
+        return self._thread.submit(self._work, encode)
+
+    def after_fork(self) -> None:
+        self._thread, self._interrupted = ThreadPoolExecutor(1, self._name), self._working
+
+    def _work(self, encode: Callable[[], Floats]) -> Floats:
+        self._working = True
+        try:
+            return encode()
+        finally:
+            self._working = False
