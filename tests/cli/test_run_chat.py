@@ -120,3 +120,11 @@ def test_a_conversation_goes_on_past_a_full_context(chat, typed, asked):
     assert (asked[-1][0], asked[-1][-3:]) == ("Hm.", ["6" * 50, "ok", "last"])
     assert "no longer sees the first" in done.stderr
     assert "the prompt is too long" in done.stderr
+
+
+def test_turns_may_come_from_a_file_as_powershell_saves_it(chat, asked, tmp_path, monkeypatch):
+    (tmp_path / "turns").write_text("é\r\ntwo\r\n", "utf-16", newline="")
+    with (tmp_path / "turns").open() as file:
+        monkeypatch.setattr("sys.stdin", file)
+        chat(*OK, "-cnv")
+    assert asked[-1] == ["é", "ok", "two"]

@@ -50,10 +50,10 @@ CHATS = [
     (f"--no-jinja -st {QUESTION} -sys 'Be brief.' -sp -n 12", ""),
     (f"-st {QUESTION} --chat-template chatml -n 10", ""),
     (f"--no-jinja -st {QUESTION} --chat-template llama3 -n 6", ""),
-    (f"--jinja -cnv {QUESTION} -l 2+7", "And 3 + 3?\n"),
-    ("--jinja -cnv -l 2+7", "Say hello.\nSay it in French.\n"),
-    ("--jinja -cnv -i -st -l 2+7", "Say hello.\nNever read.\n"),
-    ("--jinja -mli -l 2+7", "Add these:\n2 and 2/\nThanks.\\\n"),
+    (f"--jinja -cnv {QUESTION} -l 2+2", "And 3 + 3?\n"),
+    ("--jinja -cnv -l 2+2", "Say hello.\nSay it in French.\n"),
+    ("--jinja -cnv -i -st -l 2+2", "Say hello.\nNever read.\n"),
+    ("--jinja -mli -l 2+2", "Add these:\n2 and 2/\nThanks.\\\n"),
 ]
 
 
@@ -86,7 +86,8 @@ def test_stdout_is_llama_completions(outputs, line, text):
 @pytest.mark.parametrize(("line", "text"), CHATS, ids=[line[-50:] for line, _ in CHATS])
 def test_replies_are_llama_completions(outputs, line, text):
     ours, theirs = outputs(f"{line} --no-display-prompt", text)
-    assert ours.rstrip() == theirs.replace(" [end of text]", "").replace("EOF by user", "").rstrip()
+    assert ours.strip() == theirs.replace(" [end of text]", "").replace("EOF by user", "").strip()
+    assert ours.strip("\n> ")
 
 
 def test_self_extend_differs_only_in_that_llama_cpp_turns_the_keys_the_wrong_way(outputs, monkeypatch):

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from forerun.api.choice import Choice
 from forerun.api.slots import Slots
+from forerun.backends.resources import tell_of_forks
 from forerun.engine.engine import Engine
 from forerun.engine.request import Piece, Timings
 
@@ -25,9 +26,14 @@ class Worker:
 
     def __init__(self, engine: Engine, slots: Slots | None = None) -> None:
         self._engine, self.slots = engine, slots
+        self.steps, self.totals = 0, Timings()
+        self.after_fork()
+        tell_of_forks(self)
+
+    def after_fork(self) -> None:
+        """Starts with no work. A child has neither its parent's thread nor its listeners."""
         self.waiting: dict[Choice, Listener] = {}
         self.running: dict[Choice, Listener] = {}
-        self.steps, self.totals = 0, Timings()
         self._lock = threading.Lock()
         self._thread: threading.Thread | None = None
 
@@ -43,7 +49,7 @@ class Worker:
         with self._lock:
             self.check_room(len(choices))
             self.waiting |= dict.fromkeys(choices, listener)
-            if not (self._thread and self._thread.is_alive()):
+            if not self._thread:
                 self._thread = threading.Thread(target=self._serve, name="engine")
                 self._thread.start()
 

@@ -1,11 +1,17 @@
 """Reads what the user types, with line editing on a terminal."""
 
+import io
 import logging
+import os
 import shutil
+import stat
 import sys
 from collections.abc import Callable
+from typing import TextIO
 
 from forerun.cli.terminal import Terminal
+from forerun.formats.text import STDIN, read_lines
+from forerun.text.vocabulary import SURROGATE
 
 log = logging.getLogger(__name__)
 
@@ -15,6 +21,9 @@ class Keyboard:
         self._terminal, self._multiline = terminal, multiline
         self._edits = not simple and sys.stdin.isatty() and sys.stdout.isatty()
         self._read_line = self._editor() if self._edits else self._plain_line
+        if _is_a_file(sys.stdin):  # it can be read ahead, as any text file is
+            lines = read_lines(STDIN, sys.maxsize)
+            self._read_line = lambda: next(lines, None)
         self._at_start = True
 
     def read(self) -> str | None:
@@ -31,7 +40,7 @@ class Keyboard:
                 lines, warned = [], not lines
                 self._terminal.write("\n" * (not self._edits) + start)
                 continue
-            if line != (line := line.encode(errors="surrogateescape").decode(errors="replace")):
+            if line != (line := SURROGATE.sub("\ufffd", line)):
                 log.warning("the input is not valid UTF-8: some bytes are read as U+FFFD")
             lines.append(line[:-1] if line.endswith(("/", "\\")) else line)
             if line.endswith("/") or line.endswith("\\") == self._multiline:
@@ -73,3 +82,10 @@ class Keyboard:
                 return None
 
         return read_line
+
+
+def _is_a_file(stream: TextIO) -> bool:
+    try:
+        return stat.S_ISREG(os.fstat(stream.fileno()).st_mode)
+    except io.UnsupportedOperation:
+        return False
