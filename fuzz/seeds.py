@@ -108,11 +108,13 @@ def _caches(path: Path) -> Seeds:
 
 def _states(path: Path) -> Seeds:
     for choice, name in enumerate(targets.STATE_MODELS):
-        with targets.load(path.with_name(name)).context() as context:
+        llm = targets.load(path.with_name(name))
+        with llm.context() as context:
             sequence, batch = context.sequence(), context.batch()
             batch.add(sequence, targets.TOKENS * 2)
             context.decode(batch)
             context.commit(sequence, len(batch))
+            llm._runtime.engine.runner.cache.cut_windows(sequence, 0)  # version 4, if the model has windows
             for tokens in sequence.tokens, Prompt([1, Chunk(-7, 4, columns=2), *sequence.tokens[5:]]):
                 sequence.tokens = tokens
                 context.save(sequence, path)

@@ -23,7 +23,7 @@ TEXT = "Once upon a time,  ab 12 naïve 世界\0\n<s></s><|im_end|>[SEP]"
 TOKENS = [1, 2, 3, 1, 2, 4, 1, 2, 3, 299, 5, 1, 2, 3, 1, 2]
 VOCAB_SIZE, FINGERPRINT = 300, b"fuzz"
 SHAPES: dict[str, tuple[int, ...]] = {"dense": (5, 4), "experts": (3, 5, 4)}
-STATE_MODELS = "llama.gguf", "qwen35.gguf"  # without and with recurrent layers
+STATE_MODELS = "llama.gguf", "qwen35.gguf", "gemma3.gguf"  # plain, with recurrent layers, and with windowed ones
 
 _SMALL_CAP = 2048  # bytes, so that a table has to forget
 
@@ -99,8 +99,8 @@ def _draft(tiers: Tiers) -> None:
 def state(data: bytes, folder: Path) -> None:
     """The first byte chooses the model, and whether the rest is a whole file or an outline of one."""
     choice, data = int.from_bytes(data[:1]), data[1:]
-    path = _written(folder, data if choice & 2 else framing.filled_state(data))
-    with load(folder / STATE_MODELS[choice & 1]).context() as context:
+    path = _written(folder, data if choice & 4 else framing.filled_state(data))
+    with load(folder / STATE_MODELS[(choice & 3) % len(STATE_MODELS)]).context() as context:
         sequence, batch = context.load(path), context.batch(1)
         batch.add(sequence, [5])
         context.decode(batch)

@@ -4,7 +4,7 @@ import os
 import threading
 import weakref
 from collections.abc import Callable
-from functools import cached_property, wraps
+from functools import wraps
 from typing import ParamSpec, Protocol, TypeVar
 
 from forerun import _native
@@ -88,14 +88,13 @@ class Resources:
     def __init__(self) -> None:
         self.memory = MemoryBudget()
         self.lock = threading.RLock()  # over the bookkeeping of every cache, since one model may evict another's pages
-
-    @cached_property
-    def threads(self) -> _native.ThreadPool:
-        return _native.ThreadPool(usable_cores())
+        self._cores = usable_cores()
+        self.threads = _native.ThreadPool(self._cores)  # it starts its threads when a model needs them
 
     def _enter_child(self) -> None:
         self.lock.release()
-        vars(self).pop("threads", None)  # its workers stayed with the parent; models that have it run on one thread
+        # The workers stayed with the parent, so the models that were inherited run on one thread.
+        self.threads = _native.ThreadPool(self._cores)
 
 
 RESOURCES = Resources()

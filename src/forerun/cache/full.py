@@ -29,6 +29,10 @@ class FullPages:
         del sequence.pages[pages_for(length) :]
         sequence.published = min(sequence.published, length // PAGE_TOKENS)
 
+    def is_open(self, sequence: Sequence, end: int) -> bool:
+        """Whether `open` would have nothing to do."""
+        return end <= len(sequence.pages) * PAGE_TOKENS and self._page_to_copy(sequence) is None
+
     def needed(self, ends: Mapping[Sequence, int]) -> int:
         """How many pages `open` will take."""
         count = sum(max(pages_for(end) - len(sequence.pages), 0) for sequence, end in ends.items())

@@ -111,6 +111,10 @@ class Cache:
 
         Windowed groups give pages for one step, and `slide` goes on from there. A sequence that is behind gets none.
         """
+        if all(map(self._has_pages, ends, ends.values())):  # as in nearly every decoding step
+            for sequence in ends if self.states else ():
+                self.states.reserve(sequence, self.memory.make_room_for_state)
+            return
         writes: Writes = {}
         if self.windowed:
             ready = (sequence for sequence in ends if not self.is_behind(sequence))
@@ -238,6 +242,12 @@ class Cache:
         self.states.assign(sequence, state)
         self._sequences.add(sequence)
         return sequence
+
+    def _has_pages(self, sequence: Sequence, end: int) -> bool:
+        length = len(sequence)
+        return self._full.is_open(sequence, end) and all(
+            group.is_open(sequence, length, end) for group in self.windowed
+        )
 
     def _reaches(self, tables: list[list[int]], length: int, anchor: int) -> bool:
         return all(group.reaches(table, length, anchor) for group, table in zip(self.windowed, tables, strict=True))

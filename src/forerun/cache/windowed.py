@@ -63,6 +63,15 @@ class WindowedPages:
         self._drop(table[pages_for(length) :])
         del table[pages_for(length) :]
 
+    def is_open(self, sequence: Sequence, length: int, end: int) -> bool:
+        """Whether the sequence can write up to `end` within its last page, as it is."""
+        table, at = sequence.tables[self.group], length // PAGE_TOKENS
+        return (
+            end <= (at + 1) * PAGE_TOKENS <= len(table) * PAGE_TOKENS
+            and self._holders[table[at]] == 1
+            and table[at] not in self._node_of
+        )
+
     def needed(self, writes: Writes) -> int:
         """How many pages `open` will take."""
         missing, writers = 0, Counter[int]()

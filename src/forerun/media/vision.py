@@ -6,7 +6,7 @@ import re
 import sys
 from collections.abc import Sequence
 from concurrent.futures import Future
-from functools import cached_property, partial, reduce
+from functools import partial, reduce
 
 import numpy as np
 from PIL import Image
@@ -50,6 +50,8 @@ class Vision:
         self._identity = b"".join(tensor.sample() for _, tensor in sorted(file.tensors.items()))
         self._identity += repr((self.tower.mean, self.tower.deviation)).encode()
         self._identity = content_id(self._identity).to_bytes(8, signed=True)
+        # Not a cached_property, whose lock in Python 3.11 is the class's: a fork during the load would keep it locked.
+        self._encoders: tuple[Encoder, Encoder] | None = None
         self._thread = EncoderThread("vision")
         self._encoded: dict[tuple[int, int], Floats] = {}  # by owner and chunk, least recently used first
         self._stages: dict[tuple[int, bytes, View], Image.Image] = {}  # on the way to an owner's last view
@@ -94,6 +96,7 @@ class Vision:
 
     def encode(self, picture: Picture, view: View, owner: int = 0) -> Floats:
         """The rows that the text model takes. One thread calls it at a time."""
+        self._encoders = self._encoders or self._load()
         tower, (first, second) = self.tower, self._encoders
         rows, columns = self._grid(view)
         merge, patch = tower.merge, tower.patch
@@ -112,8 +115,7 @@ class Vision:
             raise ModelError("the projector gives NaN or infinity: its file is damaged")
         return encoded
 
-    @cached_property
-    def _encoders(self) -> tuple[Encoder, Encoder]:
+    def _load(self) -> tuple[Encoder, Encoder]:
         (first, second), most = self._programs, self.tower.most_patches
         return Encoder(first, self._options, most), Encoder(second, self._options, most // self.tower.merge**2)
 
