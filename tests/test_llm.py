@@ -110,6 +110,16 @@ def test_bad_settings_are_named(tiny, options, cause):
         LLM(tiny(), **options)
 
 
+def test_a_stream_takes_no_list_of_prompts(llm):
+    with pytest.raises(InputError, match="expected one prompt"):
+        llm.stream(["a", "b"])
+
+
+def test_signatures_list_the_options():
+    assert inspect.signature(LLM).parameters["n_ubatch"].default == 512
+    assert {"tools", "max_tokens", "top_k"} <= inspect.signature(LLM.chat).parameters.keys()
+
+
 def test_a_closed_model_says_so(tiny):
     with LLM(tiny()) as llm:
         pass
@@ -149,4 +159,6 @@ def test_the_reference_has_every_public_name_and_signature():
 
 def _untyped_signature(method):
     _, *parameters = inspect.signature(method).parameters.values()
+    if hasattr(method, "__signature__"):  # it spells out its options
+        parameters = [parameters[0], inspect.Parameter("options", inspect.Parameter.VAR_KEYWORD)]
     return str(inspect.Signature([one.replace(annotation=one.empty) for one in parameters])).replace("'", '"')

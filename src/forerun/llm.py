@@ -2,7 +2,7 @@
 
 import asyncio
 import weakref
-from collections.abc import AsyncIterator, Iterable, Iterator, Sequence
+from collections.abc import AsyncGenerator, Generator, Iterable, Sequence
 from contextlib import ExitStack
 from typing import Any, Self, Unpack, overload
 
@@ -18,6 +18,7 @@ from forerun.api.requests import ChatRequest, EmbedRequest, GenerateRequest
 from forerun.engine.context import Context
 from forerun.errors import InputError
 from forerun.graph.ops import Floats
+from forerun.options import listing
 from forerun.runtime import Runtime
 
 Prompt = str | Sequence[int]
@@ -26,6 +27,7 @@ Prompt = str | Sequence[int]
 class LLM:
     """A loaded model. Threads and tasks may share one, and their requests are then batched together."""
 
+    @listing(LoadOptions)
     def __init__(self, model: ModelName, **options: Unpack[LoadOptions]) -> None:
         """`model` is a GGUF file, a Hugging Face folder or `org/repo[:QUANT]`."""
         self._open: Model | None = Model(model, options)
@@ -58,68 +60,78 @@ class LLM:
     def generate(self, prompt: Prompt, **options: Unpack[GenerationOptions]) -> Completion: ...  # type: ignore[overload-overlap]
     @overload
     def generate(self, prompt: Sequence[Prompt], **options: Unpack[GenerationOptions]) -> list[Completion]: ...
+    @listing(GenerationOptions)
     def generate(self, prompt: Any, **options: Any) -> Completion | list[Completion]:
         """Continues a text or a list of ids. A list of prompts is run as one batch, and gives a list."""
         many, generations = self._generations(prompt, options)
-        completions = _complete(generations)
+        completions = _results(generations)
         return completions if many else completions[0]
 
     @overload
     async def agenerate(self, prompt: Prompt, **options: Unpack[GenerationOptions]) -> Completion: ...  # type: ignore[overload-overlap]
     @overload
     async def agenerate(self, prompt: Sequence[Prompt], **options: Unpack[GenerationOptions]) -> list[Completion]: ...
+    @listing(GenerationOptions)
     async def agenerate(self, prompt: Any, **options: Any) -> Completion | list[Completion]:
         """`generate` for asyncio. Cancelling the task stops the work."""
         many, generations = await asyncio.to_thread(self._generations, prompt, options)
-        completions = await _acomplete(generations)
+        completions = await _aresults(generations)
         return completions if many else completions[0]
 
     @overload
     def chat(self, messages: Messages, **options: Unpack[ChatOptions]) -> Completion: ...
     @overload
     def chat(self, messages: Sequence[Messages], **options: Unpack[ChatOptions]) -> list[Completion]: ...
+    @listing(ChatOptions)
     def chat(self, messages: Any, **options: Any) -> Completion | list[Completion]:
         """The assistant's next message. A list of conversations is run as one batch, and gives a list."""
         many, generations = self._chats(messages, options)
-        completions = _complete(generations)
+        completions = _results(generations)
         return completions if many else completions[0]
 
     @overload
     async def achat(self, messages: Messages, **options: Unpack[ChatOptions]) -> Completion: ...
     @overload
     async def achat(self, messages: Sequence[Messages], **options: Unpack[ChatOptions]) -> list[Completion]: ...
+    @listing(ChatOptions)
     async def achat(self, messages: Any, **options: Any) -> Completion | list[Completion]:
         """`chat` for asyncio. Cancelling the task stops the work."""
         many, generations = await asyncio.to_thread(self._chats, messages, options)
-        completions = await _acomplete(generations)
+        completions = await _aresults(generations)
         return completions if many else completions[0]
 
-    def events(self, prompt: Prompt | Messages, **options: Unpack[ChatOptions]) -> Iterator[Event]:
+    @listing(ChatOptions)
+    def events(self, prompt: Prompt | Messages, **options: Unpack[ChatOptions]) -> Generator[Event, None, None]:
         """The events of `generate` or `chat`, as they come. Closing the iterator stops the work."""
         return self._events(self._submit(prompt, options))
 
-    async def aevents(self, prompt: Prompt | Messages, **options: Unpack[ChatOptions]) -> AsyncIterator[Event]:
+    @listing(ChatOptions)
+    async def aevents(self, prompt: Prompt | Messages, **options: Unpack[ChatOptions]) -> AsyncGenerator[Event, None]:
         """`events` for asyncio."""
         with await asyncio.to_thread(self._submit, prompt, options) as generation:
             async for event in generation:
                 yield event
 
-    def stream(self, prompt: Prompt | Messages, **options: Unpack[ChatOptions]) -> Iterator[str]:
+    @listing(ChatOptions)
+    def stream(self, prompt: Prompt | Messages, **options: Unpack[ChatOptions]) -> Generator[str, None, None]:
         """The text of `generate` or `chat`, in whole characters as it comes. Closing the iterator stops the work."""
         return self._texts(self._submit(prompt, _one_choice(options)))
 
-    async def astream(self, prompt: Prompt | Messages, **options: Unpack[ChatOptions]) -> AsyncIterator[str]:
+    @listing(ChatOptions)
+    async def astream(self, prompt: Prompt | Messages, **options: Unpack[ChatOptions]) -> AsyncGenerator[str, None]:
         """`stream` for asyncio."""
         with await asyncio.to_thread(self._submit, prompt, _one_choice(options)) as generation:
             async for event in generation:
                 if isinstance(event, TextDelta):
                     yield event.text
 
+    @listing(EmbedOptions)
     def embed(self, texts: str | Sequence[Prompt], **options: Unpack[EmbedOptions]) -> Any:
         """A float32 row for each text, or one vector for a string. With pooling "none", a matrix in place of each."""
         embeddings = self._embeddings(texts, options)
         return _stacked(texts, embeddings, [one.values for one in embeddings])
 
+    @listing(EmbedOptions)
     async def aembed(self, texts: str | Sequence[Prompt], **options: Unpack[EmbedOptions]) -> Any:
         """`embed` for asyncio."""
         embeddings = await asyncio.to_thread(self._embeddings, texts, options)
@@ -168,6 +180,8 @@ class LLM:
         return self._model.runtime
 
     def _submit(self, prompt: Any, options: Any) -> Generation:
+        if isinstance(prompt, list | tuple) and any(isinstance(part, str) for part in prompt):
+            raise InputError("expected one prompt: a string, token ids or messages; generate takes a list of prompts")
         return self._model.submit(
             ChatRequest(prompt, options) if is_chat(prompt) else GenerateRequest([prompt], options)
         )
@@ -180,11 +194,11 @@ class LLM:
         many = _is_list_of(messages, list | tuple)
         return many, [self._model.submit(ChatRequest(one, options)) for one in (messages if many else [messages])]
 
-    def _events(self, generation: Generation) -> Iterator[Event]:
+    def _events(self, generation: Generation) -> Generator[Event, None, None]:
         """Keeps `self` alive, whose end would save the dynamic cache before the stream has added to it."""
         yield from generation
 
-    def _texts(self, generation: Generation) -> Iterator[str]:
+    def _texts(self, generation: Generation) -> Generator[str, None, None]:
         with generation:
             yield from (event.text for event in generation if isinstance(event, TextDelta))
 
@@ -206,14 +220,14 @@ def _one_choice(options: ChatOptions) -> ChatOptions:
     return options
 
 
-def _complete(generations: list[Generation]) -> list[Completion]:
+def _results(generations: list[Generation]) -> list[Completion]:
     with ExitStack() as stack:
         for generation in generations:
             stack.enter_context(generation).start()
         return [generation.result()[0] for generation in generations]
 
 
-async def _acomplete(generations: list[Generation]) -> list[Completion]:
+async def _aresults(generations: list[Generation]) -> list[Completion]:
     with ExitStack() as stack:
         for generation in generations:
             stack.enter_context(generation).start_in_background()

@@ -5,6 +5,7 @@ checks, the command-line flags, the fields of HTTP requests and the reference ta
 A dict of options holds only those that were given, so layers of defaults combine with `|`.
 """
 
+import inspect
 import os
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
@@ -17,6 +18,7 @@ from typing import Any, Literal, TypeVar, Union, cast, get_args, get_origin, get
 from forerun.errors import InputError
 
 Options = TypeVar("Options", bound=Mapping[str, Any])
+Function = TypeVar("Function", bound=Callable[..., Any])
 
 _WIDEST = {int: (-(2**31), 2**31 - 1), float: (-1e6, 1e6)}  # a million keeps all arithmetic on logits finite
 
@@ -107,6 +109,20 @@ def checked(group: type[Options], given: Mapping[str, Any]) -> Options:
 def with_defaults(group: type[Options], given: Mapping[str, Any]) -> Options:
     """Every option of the group. `given` may hold others, which are left out."""
     return cast(Options, {name: given.get(name, option.default) for name, option in declared(group).items()})
+
+
+def listing(group: type) -> Callable[[Function], Function]:
+    """Spells out a function's `**options` for those who ask at run time, such as `help` and notebooks."""
+
+    def decorate(function: Function) -> Function:
+        signature = inspect.signature(function)
+        *own, _ = signature.parameters.values()
+        keyword = inspect.Parameter.KEYWORD_ONLY
+        listed = [inspect.Parameter(name, keyword, default=one.default) for name, one in declared(group).items()]
+        function.__signature__ = signature.replace(parameters=[*own, *listed])  # type: ignore[attr-defined]
+        return function
+
+    return decorate
 
 
 def expect(value: Any, sound: object, noun: str) -> Any:

@@ -50,6 +50,26 @@ def test_a_typed_function_is_a_tool_whose_call_goes_back_into_the_history(llm):
         assert text in prompt
 
 
+@pytest.mark.parametrize(
+    ("result", "text"),
+    [
+        (River(name="Po", long=False), '{"name": "Po", "long": false}'),
+        ({3}, "[3]"),
+        ([{"type": "rain"}], '[{"type": "rain"}]'),
+    ],
+)
+def test_a_tool_may_return_any_value(llm, result, text):
+    history = [*ASK, llm.chat(ASK, tools=[weather], tool_choice=weather).message, {"role": "tool", "content": result}]
+    assert text in llm.detokenize(prompt_of(llm, history))
+
+
+def test_a_continued_message_goes_back_into_the_history_as_one(llm):
+    begun = [*ASK, {"role": "assistant", "content": "It is"}]
+    reply = llm.chat(begun, max_tokens=3, logit_bias={llm.tokenize("x")[0]: 99})
+    whole = [*ASK, {"role": "assistant", "content": "It isxxx"}]
+    assert prompt_of(llm, [*begun, reply.message, *ASK]) == prompt_of(llm, [*whole, *ASK])
+
+
 def test_a_class_and_a_definition_are_tools_too(llm):
     assert isinstance(llm.chat(ASK, tools=[River], tool_choice="River").tool_calls[0].run(), River)
     clock = {"type": "function", "function": {"name": "clock"}}
@@ -183,10 +203,11 @@ def opaque(lock: threading.Thread): ...
     [
         ({"tools": weather}, "tools must be a list"),
         ({"tools": [{"description": "?"}]}, "number 0"),
+        ({"tools": [{"name": "f", "parameters": {"type": int}}]}, "f, whose schema is not JSON"),
         ({"tools": [positional]}, "positional, whose parameters cannot all be passed by name"),
         ({"tools": [opaque]}, "opaque, whose parameters have no JSON schema"),
         ({"tools": [weather], "tool_choice": "clock"}, "'clock', which is not among the tools"),
-        ({"response_format": dict}, "response_format must be a pydantic class"),
+        ({"response_format": dict}, "response_format must have the type"),
         ({"response_format": River, "grammar": 'root ::= "a"'}, "not both"),
         ({"chat_template_kwargs": {"messages": []}}, "cannot set messages"),
         ({"n": 0}, "n must be"),

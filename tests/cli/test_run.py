@@ -104,7 +104,7 @@ def test_values_may_begin_with_a_dash_and_flags_may_have_underscores(forerun, ti
 def test_no_input_ends_a_conversation(forerun, tiny, monkeypatch):
     monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(b'b"\\xff"\ncaf\xe9\nlast\n')))
     result = forerun("run", "-m", tiny(), "-cnv", "--grammar", 'root ::= "ok"')
-    assert (result.returncode, result.stdout.count("> ok"), result.stderr.count("not valid UTF-8")) == (0, 3, 2)
+    assert (result.returncode, result.stdout.count("> ok"), result.stderr.count("not valid UTF-8")) == (0, 3, 1)
 
 
 def test_the_budget_of_a_single_turn_is_the_replys(forerun, tiny, typed):

@@ -38,6 +38,7 @@ def chat(forerun, tiny):
         (["summarise"], "notes", "notes\n\nsummarise"),
         ([], "one\ntwo\n", "one\ntwo"),
         (["-f", "-"], "notes\n", "notes"),
+        (["-n", 9, "- item one"], "", "- item one"),
         (["--", "-5 + 3?"], "", "-5 + 3?"),
     ],
 )
@@ -105,12 +106,44 @@ def test_an_option_can_be_set_between_turns(chat, typed):
     assert "top_p must be a number from 0 to 1" in done.stderr
 
 
-def test_an_empty_line_lets_the_model_go_on(chat, typed, asked):
+def test_an_option_can_be_reset_and_a_bad_grammar_is_not_set(chat, typed):
+    typed("/set grammar root ::= x\na\n/set max_tokens\nb\n")
+    done = chat("-cnv", "-n", 2, "--grammar", 'root ::= "x"{9}')
+    assert re.findall("x+", done.stdout) == ["xx", "x" * 9]
+
+
+def test_an_empty_line_lets_the_model_go_on(chat, typed, tiny):
     typed("\nHi\n\nMore\n")
-    chat("-cnv", "-n", 2, "--temp", 0, "-l", f"{ord('x')}+99")
-    first = asked[1][1]
-    assert asked == [["Hi"], ["Hi", first], ["Hi", asked[2][1], "More"]]
-    assert asked[2][1] == first * 2
+    x = Model(tiny(), {}).tokenizer.encode("x")[0]
+    assert chat("-cnv", "-n", 2, "-l", f"{x}+99").stdout == "\n> \n> xx\n\n> xx\n\n> xx\n\n> \n"
+
+
+def test_typed_text_stays_as_it_is(chat, typed, asked):
+    typed("C:\\new\\table.txt or http://example.com/\n")
+    chat(*OK, "-cnv")
+    assert asked == [["C:\\new\\table.txt or http://example.com/"]]
+
+
+def test_save_replaces_only_a_saved_conversation(chat, typed, tiny, tmp_path):
+    (tmp_path / "notes").write_text("mine")
+    before = tiny().read_bytes()
+    typed(f"/save {tmp_path}/chat\nHi\n/save {tmp_path}/chat\n/save {tmp_path}/notes\n/save {tiny()}\n")
+    assert chat(*OK, "-cnv").stderr.count("is not a saved conversation") == 2
+    assert (tiny().read_bytes(), (tmp_path / "notes").read_text()) == (before, "mine")
+    assert len(json.loads((tmp_path / "chat").read_text())) == 2
+
+
+def test_a_tool_call_is_a_line_of_json_or_an_error(chat, tmp_path):
+    (tmp_path / "tools").write_text('[{"name": "clock"}]')
+    forced = "Time?", "-c", 1024, "--tool-file", tmp_path / "tools", "--tool-choice", "clock"
+    assert json.loads(chat(*forced).stdout) == {"name": "clock", "arguments": {}}
+    cut = chat(*forced, "-n", 5)
+    assert (cut.returncode, cut.stdout, "cut off" in cut.stderr) == (1, "", True)
+
+
+def test_an_empty_pipe_is_no_prompt(chat):
+    done = chat()
+    assert (done.returncode, done.stdout, "there is no prompt" in done.stderr) == (1, "", True)
 
 
 def test_a_conversation_goes_on_past_a_full_context(chat, typed, asked):

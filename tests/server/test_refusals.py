@@ -60,6 +60,10 @@ def said(content):
         ("/v1/chat/completions", {"messages": HI, "web_search_options": {}}, "web_search_options is not supported"),
         ("/v1/chat/completions", {"messages": HI, "guided_json": {"type": "object"}}, "guided_json is not supported"),
         ("/v1/chat/completions", {"messages": HI, "function_call": {"name": "f"}}, "not among the tools"),
+        ("/v1/completions", {"prompt": "a", "cfg_scale": 5}, "cfg_scale cannot be set by a request"),
+        ("/v1/completions", {"prompt": "a", "skip_special_tokens": False}, "skip_special_tokens is not supported"),
+        ("/v1/embeddings", {"input": "a", "pooling": "cls"}, "pooling cannot be set by a request"),
+        ("/v1/messages", said("Hi") | {"tools": [{"name": "f"}]}, "tools[0].input_schema: Field required"),
         ("/v1/completions", {"prompt": "a", "best_of": 3}, "best_of is not supported"),
         ("/completion", {"prompt": "a", "adaptive_target": 0}, "adaptive_target is not supported"),
         ("/completion", {"prompt": ""}, "prompt is empty"),
@@ -80,7 +84,8 @@ def test_the_field_is_named(server, path, body, named):
 
 def test_a_field_that_asks_for_nothing_is_taken(server):
     idle = {"modalities": ["text"], "best_of": 1, "min_tokens": 0, "adaptive_target": -1, "stop_token_ids": []}
-    assert server.ask("/v1/chat/completions", messages=HI, max_tokens=1, **idle)["choices"]
+    idle |= {"cfg_scale": 1, "response_format": {}, "reasoning_format": "NONE", "logprobs": 0}
+    assert server.ask("/v1/chat/completions", messages=HI, max_tokens=1, **idle)["choices"][0]["logprobs"] is None
 
 
 def test_a_prompt_that_is_too_long_gives_both_sizes(server):

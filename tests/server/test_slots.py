@@ -1,6 +1,8 @@
 import numpy as np
 import pytest
 
+from forerun.chat import schemas
+from forerun.text.bpe import ByteLevelBpe
 from tests.adapters import write_lora
 from tests.server.conftest import serving
 
@@ -105,3 +107,19 @@ def test_a_key_sets_only_its_own_adapter_scales(serve, tiny, tmp_path):
     server.post("/lora-adapters", json=[{"id": 0, "scale": 0.5}], headers={"x-api-key": "two"})
     scales = [server.get("/lora-adapters", headers={"x-api-key": key}).json()[0]["scale"] for key in ("one", "two")]
     assert scales == [1, 0.5]
+
+
+def test_keys_share_no_cache_of_words_schemas_or_grammars(serve, tiny, monkeypatch):
+    server, work = serve(tiny(), "--api-key", "one,two", "-c", 1024), []
+    encode, reduce = ByteLevelBpe.encode_word, schemas._Reduction.schema
+    monkeypatch.setattr(ByteLevelBpe, "encode_word", lambda self, word: work.append(word) or encode(self, word))
+    monkeypatch.setattr(schemas._Reduction, "schema", lambda self: work.append(None) or reduce(self))
+    tools = [{"name": "f", "input_schema": {"properties": {"hidden": {}}}}]
+    body = {"messages": [{"role": "user", "content": "a secret"}], "tools": tools}
+
+    def done_for(key):
+        work.clear()
+        assert server.post("/v1/messages/count_tokens", json=body, headers={"x-api-key": key}).status_code == 200
+        return " secret" in work, None in work
+
+    assert [done_for(key) for key in ("one", "one", "two")] == [(True, True), (False, False), (True, True)]

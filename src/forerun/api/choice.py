@@ -40,6 +40,7 @@ class ReplyFormat:
     parser: Callable[[], Parser] | None = None
     tools: Mapping[str, Tool] = field(default_factory=dict)
     parse: Callable[[str], Any] | None = None  # of the whole answer
+    continues: bool = False  # the assistant's last message
 
 
 class Choice:
@@ -107,6 +108,7 @@ class Choice:
             self.prompt_logprobs if form.prompt_scored else None,
             self.request.stopping_word,
             form.parse,
+            form.continues,
         )
 
     def _logprob(self, score: Score) -> TokenLogprob:

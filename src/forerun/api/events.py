@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, Literal
 
+from forerun.chat.conversation import CONTINUATION
 from forerun.engine.request import Timings
 from forerun.errors import InputError
 from forerun.graph.ops import Floats
@@ -56,6 +57,7 @@ class Completion:
     prompt_logprobs: list[TokenLogprob] | None = None  # from the prompt's second token on
     stop_string: str | None = None  # that ended the text
     _parse: Callable[[str], Any] | None = field(default=None, repr=False, compare=False)
+    _continues: bool = field(default=False, repr=False)
     _others: tuple["Completion", ...] = field(default=(), repr=False)
 
     @property
@@ -71,7 +73,7 @@ class Completion:
             for call in self.tool_calls
         ]
         message = {"role": "assistant", "content": None if calls and not self.text else self.text}
-        optional = {"reasoning_content": self.reasoning, "tool_calls": calls}
+        optional = {"reasoning_content": self.reasoning, "tool_calls": calls, CONTINUATION: self._continues}
         return message | {key: value for key, value in optional.items() if value}
 
     @cached_property

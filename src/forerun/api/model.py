@@ -57,7 +57,7 @@ class Model:
         if isinstance(request, EmbedRequest):
             return Embeddings(self.runtime, request, self.scope(request.owner, request.lora_scales))
         self._require_a_decoder()
-        options = _complete(request.options)
+        options = _filled(request.options)
         try:
             if isinstance(request, ChatRequest):
                 return self._chat(self.prepare_chat(request), options, request.owner)
@@ -69,7 +69,7 @@ class Model:
 
     def prepare_chat(self, request: ChatRequest) -> PreparedChat:
         """A conversation's prompt, without running it."""
-        options = _complete(request.options)
+        options = _filled(request.options)
         tools, choice = cast(list[Tool], options["tools"]), cast(Any, options["tool_choice"])
         if isinstance(choice, Mapping):
             name = choice["name"]
@@ -150,6 +150,7 @@ class Model:
             chat.parser if chat else None,
             tools,
             _parse(options),
+            bool(chat and chat.continues),
         )
         options = cast(ChatOptions, options | (chat.constraints if chat else {}))
         negative = None if all(isinstance(one, Session) for one in sources) else self._negative(options)
@@ -200,7 +201,7 @@ def is_chat(prompt: object) -> bool:
     return isinstance(prompt, list | tuple) and bool(prompt) and isinstance(prompt[0], Mapping)
 
 
-def _complete(given: GenerationOptions) -> ChatOptions:
+def _filled(given: GenerationOptions) -> ChatOptions:
     """Every option, with the `response_format` as the `json_schema`."""
     return with_defaults(ChatOptions, {**given, "json_schema": answer_schema(given)})
 

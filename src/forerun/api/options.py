@@ -43,7 +43,7 @@ def format_schema(given: Any) -> Mapping[str, Any] | None:
     if hasattr(given, "model_json_schema"):
         return dict(given.model_json_schema())
     match given:
-        case {"type": "text"}:
+        case Mapping() if given.get("type") in (None, "text") and not given.keys() - {"type", "schema", "json_schema"}:
             return None
         case {"type": "json_object" | "json_schema", "schema": Mapping() as schema}:
             return schema
@@ -53,7 +53,7 @@ def format_schema(given: Any) -> Mapping[str, Any] | None:
             return {"type": "object"}
         case {"type": "json_schema"}:
             raise InputError("has the type json_schema, but no schema")
-    raise InputError(f"must be a pydantic class, or have the type text, json_object or json_schema, not {given!r:.60}")
+    raise InputError(f"must have the type text, json_object or json_schema (or be a pydantic class), not {given!r:.60}")
 
 
 def _format(given: Any) -> Any:

@@ -6,6 +6,8 @@ from typing import Any, Literal
 
 Json = dict[str, Any]
 
+CONTINUATION = "continuation"  # a key that marks a message as the rest of the assistant's message before it
+
 
 @dataclass(frozen=True)
 class Tool:

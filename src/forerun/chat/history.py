@@ -5,10 +5,11 @@ import json
 import re
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 from forerun.chat.calls.generic import result_as_text
-from forerun.chat.conversation import Json
+from forerun.chat.conversation import CONTINUATION, Json
 from forerun.chat.messages import normalize
 
 _ROLES = {"developer": "system", "function": "tool"}
@@ -23,7 +24,7 @@ def mended(messages: Sequence[Mapping[str, Any]], finished: bool) -> list[Json]:
     If the last message is `finished`, its calls are given results as well.
     """
     checked = normalize([_filled(message) if isinstance(message, Mapping) else message for message in messages])
-    result: list[Json] = []
+    checked, result = _joined(checked), list[Json]()
     at = 0
     while at < len(checked):
         message, start = checked[at], at + 1
@@ -49,12 +50,36 @@ def _filled(given: Mapping[str, Any]) -> Json:
     if "content" not in given and message.get("role") != "assistant":
         return message  # to be refused, since its text is likely under a misspelt key
     content = message.get("content", "")
-    if isinstance(content, list) and all(isinstance(part, Mapping) and "type" in part for part in content):
+    if message.get("role") == "tool" and not isinstance(content, str) and not _are_parts(content):
+        content = _as_json(content)
+    elif isinstance(content, list) and all(isinstance(part, Mapping) and "type" in part for part in content):
         thoughts += [str(part.get("thinking", "")) for part in content if part["type"] == "thinking"]
         content = [_part(part) for part in content if part["type"] != "thinking"]
-    elif message.get("role") == "tool" and not isinstance(content, str):
-        content = json.dumps(content, ensure_ascii=False)
     return message | {"content": content} | ({"reasoning_content": "\n".join(thoughts)} if thoughts else {})
+
+
+def _are_parts(content: object) -> bool:
+    """Otherwise it is a tool's own data, which may have a key called type too."""
+    kinds = "text", "thinking", *_TEXTS
+    return isinstance(content, list) and all(isinstance(one, Mapping) and one.get("type") in kinds for one in content)
+
+
+def _as_json(result: object) -> str:
+    from pydantic_core import to_jsonable_python
+
+    return json.dumps(result, ensure_ascii=False, default=partial(to_jsonable_python, serialize_unknown=True))
+
+
+def _joined(messages: list[Json]) -> list[Json]:
+    """A reply that has continued the assistant's message becomes part of it."""
+    joined: list[Json] = []
+    for message in messages:
+        if message.pop(CONTINUATION, False) and joined and joined[-1]["role"] == message["role"] == "assistant":
+            begun = joined.pop()
+            texts = {key: begun[key] + message.get(key, "") for key in ("content", "reasoning_content") if key in begun}
+            message = begun | message | texts
+        joined.append(message)
+    return joined
 
 
 def _part(part: Mapping[str, Any]) -> Mapping[str, Any]:

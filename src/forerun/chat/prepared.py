@@ -35,7 +35,8 @@ class PreparedChat:
 
         marked, images = detach(chat.messages)
         messages = mended(marked, finished=chat.add_generation_prompt)
-        begun = messages.pop() if self._continues(messages) else {"content": ""}
+        self.continues = self._continues(messages)  # the assistant's last message
+        begun = messages.pop() if self.continues else {"content": ""}
         try:
             inputs, self._text = self._render(messages, outlined=False)
         except ModelError:  # templates that walk through a schema fail on all but the plainest

@@ -3,12 +3,12 @@
 import json
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
-from functools import lru_cache
 from typing import Any
 from urllib.parse import unquote
 
 from forerun.chat.conversation import Json, Tool
 from forerun.errors import InputError
+from forerun.owners import cached_for_each_owner
 from forerun.sampling import SamplingOptions
 from forerun.sampling.grammar import compile_grammar, schema_rule
 
@@ -71,7 +71,7 @@ def signature(tool: Tool) -> Signature:
     return _signature(json.dumps(tool.parameters))
 
 
-@lru_cache(maxsize=256)  # an agent sends the same tools with every request
+@cached_for_each_owner(256)  # an agent sends the same tools with every request
 def _signature(text: str) -> Signature:
     """As much of a schema as compiles: all that is understood, or that without patterns, or without bounds too."""
     given = json.loads(text)

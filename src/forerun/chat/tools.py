@@ -47,8 +47,16 @@ def _tool(given: Any, index: int) -> Tool:
         schema = fields.get("parameters") or fields.get("input_schema") or {}
         named = isinstance(name, str) and 0 < len(name) <= _LONGEST_NAME
         if named and isinstance(description, str) and isinstance(schema, Mapping):
-            return Tool(str(name), description, schema)
+            return Tool(str(name), description, _plain(schema, str(name)))
     raise InputError(f"must be functions, or objects with a name and a schema, but number {index} is {given!r:.60}")
+
+
+def _plain(schema: Mapping[str, Any], name: str) -> dict[str, Any]:
+    try:
+        json.dumps(plain := dict(schema))
+    except (TypeError, ValueError, RecursionError) as error:
+        raise InputError(f"has {name}, whose schema is not JSON: {error}") from None
+    return plain
 
 
 def _from_signature(function: Any) -> Tool:

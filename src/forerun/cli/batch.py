@@ -10,7 +10,7 @@ from forerun.cli.options import add_model_option, at_least
 from forerun.cli.process import apply_process_options
 from forerun.cli.service import add_service_options, service_config
 from forerun.errors import ForerunError, InputError
-from forerun.formats.text import rereadable
+from forerun.formats.text import STDIN, rereadable
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -30,6 +30,8 @@ def run(args: argparse.Namespace) -> None:
 
     apply_process_options(args)
     config = service_config(args)
+    if args.output == STDIN:
+        raise InputError("the output must be a file, since it is also the job's record")
     if args.workers and args.ray is None:
         raise InputError("--workers needs --ray")
     if args.ray is not None and "lookup_cache_dynamic" in config.load:

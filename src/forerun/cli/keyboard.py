@@ -17,8 +17,10 @@ log = logging.getLogger(__name__)
 
 
 class Keyboard:
-    def __init__(self, terminal: Terminal, *, multiline: bool, simple: bool) -> None:
+    def __init__(self, terminal: Terminal, *, multiline: bool, simple: bool, raw: bool) -> None:
+        """A final / submits an input that is `multiline` or `raw`. In an ordinary chat it is text."""
         self._terminal, self._multiline = terminal, multiline
+        self._marks = ("/", "\\") if multiline or raw else ("\\",)
         self._edits = not simple and sys.stdin.isatty() and sys.stdout.isatty()
         self._read_line = self._editor() if self._edits else self._plain_line
         if _is_a_file(sys.stdin):  # it can be read ahead, as any text file is
@@ -27,7 +29,7 @@ class Keyboard:
         self._at_start = True
 
     def read(self) -> str | None:
-        """One input, or None at the end of input. A final / submits it, and a final \\ does what Return does not."""
+        """One input, or None at the end of input. A final \\ does what Return does not."""
         lines, start, warned = list[str](), self._terminal.line, False
         while True:
             try:
@@ -42,7 +44,7 @@ class Keyboard:
                 continue
             if line != (line := SURROGATE.sub("\ufffd", line)):
                 log.warning("the input is not valid UTF-8: some bytes are read as U+FFFD")
-            lines.append(line[:-1] if line.endswith(("/", "\\")) else line)
+            lines.append(line[:-1] if line.endswith(self._marks) else line)
             if line.endswith("/") or line.endswith("\\") == self._multiline:
                 break
         return "\n".join(lines) if lines else None

@@ -24,7 +24,12 @@ def read_messages(path: Path) -> list[Message]:
 
 
 def write_messages(path: Path, messages: list[Message]) -> None:
+    """Replaces no file but another conversation."""
     check_output(path, [])
-    with replacing(path) as partial:
-        partial.touch(0o600)
+    if path.exists() and path.stat().st_size:
+        try:
+            read_messages(path)
+        except InputError:
+            raise InputError(f"{path} exists, and is not a saved conversation: choose another name") from None
+    with replacing(path, private=True) as partial:
         partial.write_text(json.dumps(messages, indent=1) + "\n")

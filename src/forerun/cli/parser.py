@@ -2,10 +2,12 @@
 
 import argparse
 import os
+import re
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NoReturn
 
+_FLAG = re.compile(r"-\S+")
 _PREFIX = "LLAMA_ARG_"
 # A variable is named for its flag, but for these.
 _IRREGULAR = {
@@ -56,8 +58,8 @@ class Parser(argparse.ArgumentParser):
             vars(parsed).setdefault("warnings", []).extend(warnings)
         if isinstance(getattr(parsed, "words", None), list):  # argparse takes only the first run of them
             end = rest.index("--") if "--" in rest else len(rest)
-            parsed.words += [word for word in rest[:end] if not word.startswith("-")] + rest[end + 1 :]
-            rest = [word for word in rest[:end] if word.startswith("-")]
+            parsed.words += [word for word in rest[:end] if not _FLAG.fullmatch(word)] + rest[end + 1 :]
+            rest = list(filter(_FLAG.fullmatch, rest[:end]))
         return parsed, rest
 
     def error(self, message: str) -> NoReturn:

@@ -15,8 +15,12 @@ def add_request_options(parser: argparse.ArgumentParser) -> None:
 
 
 def request_options(args: argparse.Namespace) -> ChatOptions:
+    return sound_options(given_options(args, ChatOptions))
+
+
+def sound_options(options: ChatOptions) -> ChatOptions:
     """Checks the grammar too, so that a mistake in it shows before the model loads."""
-    check_together(options := given_options(args, ChatOptions))
+    check_together(options)
     if options.get("grammar") or "json_schema" in options:
         from forerun.sampling.grammar import compile_grammar
 

@@ -4,12 +4,13 @@ import argparse
 import logging
 import time
 from pathlib import Path
+from typing import NamedTuple
 
 from forerun.api.model import Model
 from forerun.api.options import ChatOptions, GenerationOptions
 from forerun.api.requests import only_generation
-from forerun.cli.chat import Chat
-from forerun.cli.completion import Completion, Interaction
+from forerun.cli.continuation import Continuation, Interaction
+from forerun.cli.conversation import Conversation
 from forerun.cli.foreign import add_foreign_options
 from forerun.cli.images import read_image
 from forerun.cli.keyboard import Keyboard
@@ -81,24 +82,16 @@ def run(args: argparse.Namespace) -> None:
     cache = args.prompt_cache and PromptCache(model, args.prompt_cache, read_only=args.prompt_cache_ro)
     load_seconds = time.perf_counter() - started
 
-    has_template = not model.template.is_default
-    conversation = has_template or bool(args.messages) if args.conversation is None else args.conversation
-    chats = conversation and not (args.in_prefix or args.in_suffix or args.in_prefix_bos)
-    answers = args.single_turn and bool(args.prompt or args.messages or images)
-    interactive = not answers if conversation else args.interactive or args.interactive_first
-    if model.runtime.source and interactive:
-        raise InputError("an encoder-decoder model answers one prompt, and holds no conversation")
-    # What llama-completion prints beside the text is for those who ask for a raw completion.
-    bare = chats or (answers and args.conversation is not False)
-    terminal = Terminal(args.color)
-    display = not bare if args.display_prompt is None else args.display_prompt
+    mode, terminal = _choose_mode(args, model), Terminal(args.color)
+    display = not mode.answer_alone if args.display_prompt is None else args.display_prompt
     writer = Writer(model, terminal, cache, display=display, verbose=args.verbose_prompt)
-    keyboard = Keyboard(terminal, multiline=args.multiline_input, simple=args.simple_io) if interactive else None
+    typing = {"multiline": args.multiline_input, "simple": args.simple_io, "raw": not mode.templated}
+    keyboard = Keyboard(terminal, **typing) if mode.interactive else None
     try:
-        if chats:
+        if mode.templated:
             _chat(args, writer, options, images, keyboard)
         else:
-            _complete(args, writer, options, images, keyboard, conversation=conversation, bare=bare)
+            _continue(args, writer, options, images, keyboard, mode)
         if args.prompt_cache_all:
             writer.save_output()
     finally:
@@ -107,12 +100,30 @@ def run(args: argparse.Namespace) -> None:
             log.info("%s", timing_report(load_seconds, writer.timings))
 
 
+class Mode(NamedTuple):
+    conversation: bool  # the user is asked for each message with "> "
+    templated: bool  # and the messages go through the chat template
+    interactive: bool
+    answer_alone: bool  # without what llama-completion prints around the text
+
+
+def _choose_mode(args: argparse.Namespace, model: Model) -> Mode:
+    usual = not model.template.is_default or bool(args.messages)
+    conversation = usual if args.conversation is None else args.conversation
+    templated = conversation and not (args.in_prefix or args.in_suffix or args.in_prefix_bos)
+    once = args.single_turn and bool(args.prompt or args.messages or args.image or args.piped)
+    interactive = not once if conversation else args.interactive or args.interactive_first
+    if model.runtime.source and interactive:
+        raise InputError("an encoder-decoder model answers one prompt, and holds no conversation")
+    return Mode(conversation, templated, interactive, templated or (once and args.conversation is not False))
+
+
 def _chat(
     args: argparse.Namespace, writer: Writer, options: ChatOptions, images: list[str], keyboard: Keyboard | None
 ) -> None:
     if writer.model.template.is_default:
         log.warning("the model has no chat template, so ChatML is used")
-    chat = Chat(writer, options, escape=args.escape)
+    chat = Conversation(writer, options)
     chat.messages, chat.images = args.earlier, images
     if args.system_prompt:
         chat.set_system(args.system_prompt)
@@ -124,24 +135,24 @@ def _chat(
         chat.reply()
 
 
-def _complete(
+def _continue(
     args: argparse.Namespace,
     writer: Writer,
     options: ChatOptions,
     images: list[str],
     keyboard: Keyboard | None,
-    *,
-    conversation: bool,
-    bare: bool,
+    mode: Mode,
 ) -> None:
     if args.messages:
         raise InputError("--messages needs a conversation with a template")
     if args.system_prompt or "chat_template" in args or options.keys() - declared(GenerationOptions).keys():
         log.warning("the system prompt, the template, tools and reasoning are used only in a conversation")
     wrapping = args.in_prefix, args.in_suffix, args.in_prefix_bos
-    user_first = not args.prompt if conversation else args.interactive_first
-    interaction = Interaction(conversation, user_first, *wrapping, args.escape)
-    Completion(writer, only_generation(options), interaction, keyboard, bare=bare).run(args.prompt or "", images)
+    user_first = not args.prompt if mode.conversation else args.interactive_first
+    interaction = Interaction(mode.conversation, user_first, *wrapping, args.escape)
+    Continuation(writer, only_generation(options), interaction, keyboard, bare=mode.answer_alone).run(
+        args.prompt or "", images
+    )
 
 
 def _read_texts(args: argparse.Namespace) -> None:
@@ -164,7 +175,8 @@ def _read_texts(args: argparse.Namespace) -> None:
     flagged, words = read_prompt(args), text(" ".join(args.words), "the prompt", escape=False)
     piped = None if takes_turns else piped_text()
     args.prompt = "\n\n".join(filter(None, (piped, flagged, words)))
-    args.single_turn |= not takes_turns and (piped is not None or bool(words))
+    args.piped = piped is not None
+    args.single_turn |= args.piped or (bool(words) and not takes_turns)
 
 
 def _check(args: argparse.Namespace) -> None:

@@ -10,11 +10,12 @@ from forerun.api.options import ChatOptions
 from forerun.cli.flags import parse_value
 from forerun.cli.images import read_image
 from forerun.cli.messages import read_messages, write_messages
+from forerun.cli.requests import sound_options
 from forerun.errors import InputError
 from forerun.options import checked, declared, file_name
 
 if TYPE_CHECKING:
-    from forerun.cli.chat import Chat
+    from forerun.cli.conversation import Conversation
 
 log = logging.getLogger(__name__)
 
@@ -26,14 +27,14 @@ _SWITCHES = {"on": True, "true": True, "off": False, "false": False}
 class _Command(NamedTuple):
     argument: str
     help: str
-    run: Callable[["Chat", str], object]
+    run: Callable[["Conversation", str], object]
 
 
 def is_command(said: str) -> bool:
     return bool(_COMMAND.fullmatch(said.rstrip()))
 
 
-def run(chat: "Chat", said: str) -> bool:
+def run(chat: "Conversation", said: str) -> bool:
     """Returns whether the conversation goes on."""
     found = _COMMAND.fullmatch(said.rstrip())
     assert found
@@ -46,18 +47,18 @@ def run(chat: "Chat", said: str) -> bool:
     return name != "bye"
 
 
-def _help(chat: "Chat", _: str) -> None:
+def _help(chat: "Conversation", _: str) -> None:
     lines = [f"  {f'/{name} {command.argument}':18} {command.help}" for name, command in _COMMANDS.items()]
     keys = "End a line with \\ to continue it. Ctrl+C stops a reply or clears the line, and Ctrl+D leaves."
     chat.writer.terminal.write("\n".join([*lines, keys, ""]))
 
 
-def _clear(chat: "Chat", _: str) -> None:
+def _clear(chat: "Conversation", _: str) -> None:
     chat.replace(chat.system)
     log.info("the conversation is cleared")
 
 
-def _set(chat: "Chat", argument: str) -> None:
+def _set(chat: "Conversation", argument: str) -> None:
     """Takes Ollama's forms too."""
     name, _, text = argument.removeprefix("parameter ").strip().partition(" ")
     name, text = name.lower().replace("-", "_"), text.strip()
@@ -67,21 +68,22 @@ def _set(chat: "Chat", argument: str) -> None:
         name, text = "enable_thinking", "on" if name == "think" else "off"
     options = {key: option for key, option in declared(ChatOptions).items() if option.spelled}
     name = "max_tokens" if name == "num_predict" else name
-    if not (option := options.get(name)) or not text:
+    if not (option := options.get(name)):
         raise InputError(f"expected /set NAME VALUE, with one of the names {', '.join(options)}")
-    switch = option.kind is bool and not option.spelled[0].parse
-    value = _SWITCHES.get(text.lower(), text) if switch else parse_value(name, option, option.spelled[0], text)
-    changed: Any = {**chat.options, name: value}
-    chat.options = checked(ChatOptions, changed)
-    return log.info("%s is now %s", name, text)
+    value: Any = None
+    if text:
+        switch = option.kind is bool and not option.spelled[0].parse
+        value = _SWITCHES.get(text.lower(), text) if switch else parse_value(name, option, option.spelled[0], text)
+    chat.options = sound_options(checked(ChatOptions, {**chat.options, name: value}))
+    return log.info("%s is now %s", name, text or "at its default")
 
 
-def _save(chat: "Chat", argument: str) -> None:
+def _save(chat: "Conversation", argument: str) -> None:
     write_messages(path := _path(argument), chat.messages)
     log.info("%d messages are saved in %s", len(chat.messages), path)
 
 
-def _load(chat: "Chat", argument: str) -> None:
+def _load(chat: "Conversation", argument: str) -> None:
     chat.replace(read_messages(_path(argument)))
     log.info("%d messages are loaded", len(chat.messages))
 
@@ -99,7 +101,7 @@ _COMMANDS = {
     "help": _Command("", "show these commands", _help),
     "clear": _Command("", "forget the conversation, but for the system message", _clear),
     "system": _Command("TEXT", "set the system message", lambda chat, text: chat.set_system(text)),
-    "set": _Command("NAME VALUE", "set an option, such as temperature or max_tokens", _set),
+    "set": _Command("NAME [VALUE]", "set an option such as temperature, or reset it", _set),
     "image": _Command(
         "FILE",
         "add an image to the next message",

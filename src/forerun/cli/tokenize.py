@@ -5,7 +5,7 @@ import logging
 import sys
 
 from forerun import hub
-from forerun.cli.options import add_model_option
+from forerun.cli.options import add_model_option, named_model
 from forerun.cli.prompts import add_prompt_options, expand_escapes, read_prompt
 from forerun.errors import InputError
 from forerun.formats.gguf import GGUFFile
@@ -14,7 +14,7 @@ from forerun.text import Tokenizer
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
-    add_model_option(parser)
+    add_model_option(parser, words="MODEL")
     add_prompt_options(parser, binary=True)
     parser.add_argument("--stdin", action="store_true", help="read the text from standard input")
     parser.add_argument("--ids", action="store_true", help="print only the ids, as in [1, 2, 3]")
@@ -30,7 +30,7 @@ def run(args: argparse.Namespace) -> None:
     text = read_prompt(args, keep_line_ends=True)
     if args.stdin == (text is not None):
         raise InputError("give the text with exactly one of -p, -f, -bf and --stdin")
-    tokenizer = Tokenizer(GGUFFile(hub.resolve(args.model)))
+    tokenizer = Tokenizer(GGUFFile(hub.resolve(named_model(args))))
     if text is None:
         text = read_text(STDIN, keep_line_ends=True)
         text = expand_escapes(text) if args.escape else text

@@ -55,7 +55,7 @@ class Writer:
                 terminal.end_aside()
                 if isinstance(event, TextDelta):
                     terminal.write(event.text, "drafted" if event.drafted else "output")
-                elif isinstance(event, Finished):
+                elif isinstance(event, Finished) and event.completion.finish_reason == "tool_calls":
                     for call in event.completion.tool_calls:
                         terminal.end_line()
                         terminal.write(f'{{"name": {json.dumps(call.name)}, "arguments": {call.arguments_json}}}')

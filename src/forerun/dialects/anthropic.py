@@ -87,6 +87,8 @@ class MessagesBody(ChatBody):
         choice = self.tool_choice
         if choice and choice.type == "tool":
             choice.require("tool_choice", "name")
+        for index, tool in enumerate(self.tools):
+            tool.require(f"tools[{index}]", *["input_schema"] * (tool.type == "custom"))
         return {
             "tools": [tool.model_dump() for tool in self.tools if tool.type == "custom"] or None,
             "tool_choice": choice and ({"name": choice.name} if choice.type == "tool" else choice.type),

@@ -10,6 +10,7 @@ from forerun.api.choice import new_id
 from forerun.api.events import Completion, Event, Finished, ReasoningDelta, TextDelta, ToolCallDelta, ToolCallStart
 from forerun.api.generation import Generation
 from forerun.api.options import Messages
+from forerun.chat.conversation import CONTINUATION
 from forerun.dialects.chat_fields import ChatBody, ToolName
 from forerun.dialects.errors import ApiError
 from forerun.dialects.fields import Body, Json, StreamOptions
@@ -35,6 +36,8 @@ class ChatCompletionBody(ChatBody):
     functions: list[Function] = Field(default_factory=list)  # the older form, whose reply has one `function_call`
     function_call: Literal["auto", "none"] | Function | None = None
     stream_options: StreamOptions = StreamOptions()
+    logprobs: bool = False
+    echo: bool = False
 
     def conversation(self) -> Messages:
         return self.messages
@@ -43,6 +46,8 @@ class ChatCompletionBody(ChatBody):
         if self.functions and self.tools:
             raise ApiError(400, "functions cannot be given together with tools", "functions")
         functions = self.functions or [entry.function for entry in self.tools]
+        if self.echo:
+            raise ApiError(400, "echo is not supported in a chat, and would change the answer", "echo")
         choice = self.tool_choice or self.function_call
         return {
             "tools": [function.model_dump() for function in functions] or None,
@@ -106,6 +111,7 @@ def _delta(event: Event) -> Json:
 
 
 def _as_asked(body: ChatCompletionBody, message: Json) -> Json:
+    message.pop(CONTINUATION, None)
     if body.functions and "tool_calls" in message:
         message["function_call"] = message.pop("tool_calls")[0]["function"]
     return message

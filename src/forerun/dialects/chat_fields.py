@@ -15,7 +15,7 @@ from forerun.media.attachments import NOT_YET
 ToolName = Annotated[str, Field(min_length=1, max_length=256)]
 
 
-class ChatBody(with_options(GenerationBody, ChatOptions)):  # type: ignore[misc]
+class ChatBody(with_options(GenerationBody, ChatOptions, reasoning_format=str)):  # type: ignore[misc]
     @abstractmethod
     def conversation(self) -> Messages:
         """In the shape of OpenAI's chat completions."""

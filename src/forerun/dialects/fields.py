@@ -27,6 +27,7 @@ _UNSUPPORTED: dict[str, tuple[object, ...]] = {
     **dict.fromkeys(("min_tokens", "stop_token_ids", "bad_words", "allowed_token_ids", "use_beam_search"), ()),
     **dict.fromkeys(("include_stop_str_in_output", "truncate_prompt_tokens", "n_indent", "grammar_lazy"), ()),
     **dict.fromkeys(("t_max_predict_ms", "reasoning_budget_tokens", "thinking_budget_tokens"), (-1,)),
+    "logits_processors": (),
     "modalities": (["text"],),
     "best_of": (1,),
     "image_data": (),  # llama-server's old way to give images
@@ -52,6 +53,18 @@ class OptionFields(Body):
     """A body with a field for each served option of a group."""
 
     group: ClassVar[type]
+
+    @model_validator(mode="before")
+    @classmethod
+    def _refuse_the_owners_options(cls, given: Any) -> Any:
+        for name, option in declared(cls.group).items() if isinstance(given, dict) else ():
+            if (
+                not option.served
+                and name not in cls.model_fields
+                and (given.get(name) or option.default) != option.default
+            ):
+                raise ApiError(400, f"{name} cannot be set by a request, and would change the answer", name)
+        return given
 
     def given(self) -> Json:
         """The options that the client has set."""
@@ -108,6 +121,7 @@ class GenerationBody(_GenerationFields):  # type: ignore[misc, valid-type]
         if isinstance(given, dict):
             asked = [name for name, idle in _UNSUPPORTED.items() if given.get(name) and given[name] not in idle]
             asked += ["web_search_options"] * (given.get("web_search_options") == {})
+            asked += ["skip_special_tokens"] * (given.get("skip_special_tokens") is False)
             asked += ["adaptive_target"] * _is_at_least_zero(given.get("adaptive_target"))
             asked += [name for name in ("reasoning_budget_tokens", "thinking_budget_tokens") if given.get(name) == 0]
             if asked:

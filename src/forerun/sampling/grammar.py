@@ -4,7 +4,7 @@ import json
 import logging
 import re
 from collections.abc import Mapping
-from functools import lru_cache, partial
+from functools import partial
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -14,6 +14,7 @@ from gguf import TokenType
 from numpy.typing import NDArray
 
 from forerun.errors import InputError
+from forerun.owners import cached_for_each_owner
 from forerun.sampling.gbnf import to_lark
 from forerun.sampling.options import SamplingOptions
 from forerun.sampling.schema import closed
@@ -71,7 +72,7 @@ def _token_id(tokenizer: Tokenizer | None, spelling: str) -> int:
     return tokens[0]
 
 
-@lru_cache(maxsize=16)
+@cached_for_each_owner(16)
 def _validated(compiled: str, kind: str) -> str:
     failed, messages = llguidance.LLMatcher.validate_grammar_with_warnings(compiled, limits=_LIMITS)
     if failed:

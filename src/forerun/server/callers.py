@@ -5,11 +5,12 @@ from typing import Annotated
 from fastapi import Depends, Request
 
 from forerun.dialects.service import Client
+from forerun.owners import OWNER
 from forerun.server.config import ServerConfig
 
 
 async def _client(http: Request) -> Client:
-    return Client(http.app.state.service, http.state.owner, http.state.cleanup)
+    return Client(http.app.state.service, OWNER.get(), http.state.cleanup)
 
 
 async def _config(http: Request) -> ServerConfig:

@@ -13,6 +13,7 @@ from starlette.datastructures import Headers, MutableHeaders
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from forerun.dialects.errors import ApiError
+from forerun.owners import OWNER
 from forerun.server.config import ServerConfig
 from forerun.server.responses import error_response
 
@@ -21,7 +22,7 @@ _WITHOUT_KEY = "/health", "/v1/health", "/models", "/v1/models"
 
 
 class Guard:
-    """Routes find the key's number in `state.owner`, and in `state.cleanup` a stack that unwinds when they end."""
+    """Routes find the key's number in `OWNER`, and in `state.cleanup` a stack that unwinds when they end."""
 
     def __init__(self, app: ASGIApp, config: ServerConfig, ready: Callable[[], bool]) -> None:
         self._app, self._config, self._ready = app, config, ready
@@ -45,7 +46,8 @@ class Guard:
             "application/json"  # curl -d says otherwise, and llama-server takes it
         )
         with ExitStack() as cleanup:
-            scope["state"] = {**scope.get("state", {}), "owner": owner, "cleanup": cleanup}
+            cleanup.callback(OWNER.reset, OWNER.set(owner))
+            scope["state"] = {**scope.get("state", {}), "cleanup": cleanup}
             return await self._run_while_connected(scope, body, receive, send)
 
     def _check_origin(self, headers: Headers) -> None:

@@ -10,6 +10,7 @@ from gguf import TokenType
 
 from forerun.errors import InputError
 from forerun.formats.gguf import GGUFFile
+from forerun.owners import OWNER
 from forerun.text.bpe import ByteLevelBpe
 from forerun.text.normalization import nfc
 from forerun.text.pretokenizer import RULES_WITH_NFC
@@ -52,15 +53,15 @@ _ALGORITHMS: dict[str, Callable[[Vocabulary], _Algorithm]] = {
 
 
 class _WordCache(dict[str, list[int]]):
-    """Most words of a text have been seen before. Holds about 30 MB at most."""
+    """Most words of a text have been seen before. Each takes about 230 bytes here."""
 
-    def __init__(self, encode_word: Callable[[str], list[int]]) -> None:
-        self._encode_word = encode_word
+    def __init__(self, encode_word: Callable[[str], list[int]], size: int) -> None:
+        self._encode_word, self._size = encode_word, size
 
     def __missing__(self, word: str) -> list[int]:
         tokens = self._encode_word(word)
         if len(word) <= 32:
-            if len(self) >= 1 << 17:
+            if len(self) >= self._size:
                 self.clear()
             self[word] = tokens
         return tokens
@@ -72,7 +73,7 @@ class Tokenizer(Vocabulary):
     def __init__(self, file: GGUFFile) -> None:
         super().__init__(file)
         self._algorithm = _ALGORITHMS[self.model](self)
-        self._cache = _WordCache(self._encode_word)
+        self._caches = {0: _WordCache(self._encode_word, 1 << 17)}  # by owner
         self._user_defined = self.of_type(TokenType.USER_DEFINED)
         self._unused = self.of_type(TokenType.UNUSED)
         self._all_specials = self._splitter(self._user_defined | self.control)
@@ -192,7 +193,9 @@ class Tokenizer(Vocabulary):
         raise InputError(f"the model's vocabulary has no token for {lacking!r:.40}, and none for unknown text")
 
     def _encode_words(self, words: list[str]) -> Iterable[int]:
-        return chain.from_iterable(map(self._cache.__getitem__, words))
+        if (owner := OWNER.get()) not in self._caches:
+            self._caches[owner] = _WordCache(self._encode_word, 1 << 13)  # a server may have many
+        return chain.from_iterable(map(self._caches[owner].__getitem__, words))
 
     def _splitter(self, tokens: frozenset[int]) -> SpecialSplitter:
         ids = {self.tokens[token]: token for token in sorted(tokens)}

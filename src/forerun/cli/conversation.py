@@ -8,7 +8,6 @@ from forerun.api.requests import ChatRequest
 from forerun.cli import slash_commands
 from forerun.cli.keyboard import Keyboard
 from forerun.cli.messages import Message
-from forerun.cli.prompts import expand_escapes
 from forerun.cli.writer import Writer
 from forerun.errors import ContextOverflowError, ForerunError, InputError
 from forerun.media.attachments import MEDIA_MARKER
@@ -18,10 +17,10 @@ log = logging.getLogger(__name__)
 _FULL, _TRIMMED = 7 / 8, 1 / 2  # shares of the context. Trimming far spares the next turns a new prefill.
 
 
-class Chat:
-    def __init__(self, writer: Writer, options: ChatOptions, *, escape: bool) -> None:
+class Conversation:
+    def __init__(self, writer: Writer, options: ChatOptions) -> None:
         self.writer: Writer = writer
-        self.options, self._escape = options, escape
+        self.options = options
         self.messages: list[Message] = []
         self.images: list[str] = []  # for the next message
         self._forgotten = 0  # how many messages after the system's no longer fit in the context
@@ -52,6 +51,8 @@ class Chat:
 
     def reply(self) -> None:
         """Answers the messages as they are."""
+        if len(self.messages) == len(self.system):
+            raise InputError("there is no prompt: give one in words, with -p or -f, or through a pipe")
         self._write(self._submit(), interruptible=False)
 
     def converse(self, keyboard: Keyboard, *, single_turn: bool) -> None:
@@ -66,7 +67,7 @@ class Chat:
                 if slash_commands.is_command(said):
                     if not slash_commands.run(self, said):
                         return
-                elif self._say(expand_escapes(said) if self._escape else said) and single_turn:
+                elif self._say(said) and single_turn:
                     return
             except (ForerunError, OSError) as error:  # a slip must not cost the conversation
                 if isinstance(error, BrokenPipeError):
@@ -121,9 +122,7 @@ class Chat:
         completion = choice.completion or choice.so_far()
         if completion.finish_reason == "length" and len(choice.request.tokens) >= self.writer.model.n_ctx:
             log.warning("the reply has filled the context of %d tokens: raise -c", self.writer.model.n_ctx)
-        message, last = completion.message, self.messages[-1]
-        if last["role"] == "assistant" and isinstance(last.get("content"), str) and "tool_calls" not in last:
-            for key in message.keys() & last.keys() - {"role"}:  # it was continued
-                message[key] = last[key] + (message[key] or "")
-            message = self.messages.pop() | message
-        self.messages.append(message)
+        self.messages.append(completion.message)
+        calling = completion.tool_calls or (self.options.get("tools") and not completion.text)
+        if calling and completion.finish_reason == "length":
+            raise ForerunError("the reply was cut off before its tool call was whole: raise -n or -c")

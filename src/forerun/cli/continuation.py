@@ -32,7 +32,7 @@ class Interaction:
     escape: bool
 
 
-class Completion:
+class Continuation:
     def __init__(
         self,
         writer: Writer,
