@@ -117,6 +117,12 @@ def test_structured_output_fills_the_object(example, smollm):
     assert line.lower() == "person(name='marta silva', age=41, job='nurse', city='lisbon')"
 
 
+def test_the_tool_is_run_and_its_result_reaches_the_model(example, smollm):
+    call, answer = example("tools", smollm, question="What is 1234 times 5678?")
+    assert call == "multiply({'a': 1234, 'b': 5678}) = 7006652"
+    assert "7006652" in answer
+
+
 def test_the_control_vector_steers_both_ways(example, smollm, tmp_path):
     def preference(scale):
         with LLM(smollm, threads=1, control_vectors={vector: scale}) as llm, llm.context() as ctx:
