@@ -145,6 +145,13 @@ def test_a_method_with_the_drafters_signature_is_asked():
         assert 0 < llm.generate("Once", max_tokens=4, ignore_eos=True).timings.draft_n <= len(asked)
 
 
+def test_a_tokenizer_and_a_template_without_the_weights(llm):
+    made = run("text_1", path=PLAIN)
+    assert made["ids"] == llm.tokenize("Hello", add_special=True)
+    ids = made["ChatTemplate"].of(made["file"], made["tokenizer"]).encode(RIVERS)
+    assert llm.generate(ids, max_tokens=8, seed=1).tokens == llm.chat(RIVERS, max_tokens=8, seed=1).tokens
+
+
 def test_embedding_and_ranking(encoder):
     stand_in(EMBEDDER, encoder("bert"))
     stand_in(RANKER, encoder("bert-ranker"))

@@ -36,7 +36,7 @@ STATES = {
     "hybrid-q8_0": ("hybrid", 70, Q8_CACHE),
 }
 MODIFIED = 1_700_000_000  # the checkpoint's time, which git does not keep
-LEFT_OUT = "images", "models", "text"  # README.md gives the reasons
+LEFT_OUT = "images", "models"  # README.md gives the reasons
 
 
 def git(*arguments):

@@ -51,7 +51,7 @@ class EngineOptions(TypedDict, total=False):
         int | None,
         Option(
             None,
-            "threads for a step",
+            "CPU threads",
             (Flag("-t --threads", _unless_automatic),),
             1,
             default_text="the physical cores within the affinity mask and CPU quota",
@@ -61,27 +61,33 @@ class EngineOptions(TypedDict, total=False):
         int | None,
         Option(
             None,
-            "threads for a step of more than 32 rows",
+            "threads for prefill: steps of more than 32 tokens",
             (Flag("-tb --threads-batch", _unless_automatic),),
             1,
-            default_text="the same",
+            default_text="as for decoding",
         ),
     ]
     poll: Annotated[
         int,
-        Option(BackendOptions.spin_microseconds // 10, "how long an idle thread spins, in 10 µs", "--poll", 0, 100),
+        Option(
+            BackendOptions.spin_microseconds // 10, "how long an idle thread spins, in units of 10 µs", "--poll", 0, 100
+        ),
     ]
     n_ubatch: Annotated[
-        int, Option(BackendOptions.step_rows, "most rows in a step, up to 65,536", "-ub --ubatch-size", 1)
+        int, Option(BackendOptions.step_rows, "most tokens in one step, up to 65,536", "-ub --ubatch-size", 1)
     ]
-    n_batch: Annotated[int | None, Option(None, "a further cap on the rows in a step", "-b --batch-size", 1)]
-    cache_type_k: Annotated[CacheType, Option(BackendOptions.key_type, "of cached keys", "-ctk --cache-type-k")]
-    cache_type_v: Annotated[CacheType, Option(BackendOptions.value_type, "of cached values", "-ctv --cache-type-v")]
+    n_batch: Annotated[int | None, Option(None, "a further limit on the tokens in one step", "-b --batch-size", 1)]
+    cache_type_k: Annotated[
+        CacheType, Option(BackendOptions.key_type, "the KV cache's type for keys", "-ctk --cache-type-k")
+    ]
+    cache_type_v: Annotated[
+        CacheType, Option(BackendOptions.value_type, "the KV cache's type for values", "-ctv --cache-type-v")
+    ]
     cache_ram: Annotated[
         int | None,
         Option(
             None,
-            "cap on this model's KV cache, in MiB",
+            "limit on this model's KV cache, in MiB",
             (Flag("-cram --cache-ram", metavar="MiB"),),
             1,
             default_text="half of free memory, for all models together",
@@ -189,10 +195,10 @@ class ModelOptions(TypedDict, total=False):
     ]
     rope_scaling: Annotated[
         Literal["none", "linear", "yarn"] | None,
-        Option(None, "how positions are stretched", "--rope-scaling", default_text="the model's"),
+        Option(None, "the RoPE scaling method", "--rope-scaling", default_text="the model's"),
     ]
     rope_freq_base: Annotated[
-        float | None, Option(None, "rope's base frequency", "--rope-freq-base", 0, 1e38, default_text="the model's")
+        float | None, Option(None, "RoPE's base frequency", "--rope-freq-base", 0, 1e38, default_text="the model's")
     ]
     rope_freq_scale: Annotated[
         float | None,
@@ -246,13 +252,13 @@ class TemplateOptions(TypedDict, total=False):
         str | None,
         Option(
             None,
-            "Jinja, or a family's name",
+            "a Jinja template, or the name of a built-in one such as chatml",
             (Flag("--chat-template", metavar="TEMPLATE"), Flag("--chat-template-file", _read_template, "FILE")),
             check=_template,
             default_text="the model's",
         ),
     ]
-    jinja: Annotated[bool, Option(True, "without it, the plain format of the template's family is used", "--jinja")]
+    jinja: Annotated[bool, Option(True, "off uses the built-in template of the model's family", "--jinja")]
 
 
 def _folder(given: Any) -> Path:
@@ -273,9 +279,11 @@ class ImageOptions(TypedDict, total=False):
             default_text="a named model's own",
         ),
     ]
-    image_min_tokens: Annotated[int | None, Option(None, "of one image, for Qwen's models", "--image-min-tokens", 1)]
+    image_min_tokens: Annotated[
+        int | None, Option(None, "fewest tokens of an image, for Qwen's models", "--image-min-tokens", 1)
+    ]
     image_max_tokens: Annotated[
-        int | None, Option(None, "of one image, for Qwen's models and SmolVLM", "--image-max-tokens", 1)
+        int | None, Option(None, "most tokens of an image, for Qwen's models and SmolVLM", "--image-max-tokens", 1)
     ]
     media_path: Annotated[
         ModelName | None,
@@ -303,7 +311,7 @@ class SpeculationOptions(TypedDict, total=False):
         Literal["auto", "off", "ngram-cache"] | Drafter,
         Option(
             DraftOptions.method,
-            "how to guess ahead: auto, off, ngram-cache, or in Python a Drafter",
+            "the drafting method: auto, off, ngram-cache, or in Python a Drafter",
             (
                 Flag("--draft", str, "METHOD"),
                 Flag("--spec-type", _parse_spec_types, "TYPE,...", "the same, by llama.cpp's names"),
@@ -311,7 +319,7 @@ class SpeculationOptions(TypedDict, total=False):
             check=_method,
         ),
     ]
-    draft_max: Annotated[int, Option(DraftOptions.longest, "the longest draft", "--spec-draft-n-max", 0)]
+    draft_max: Annotated[int, Option(DraftOptions.longest, "most tokens in a draft", "--spec-draft-n-max", 0)]
     draft_model: Annotated[
         ModelName | None,
         Option(

@@ -66,7 +66,7 @@ class GenerationOptions(SamplingOptions, total=False):
         int | None,
         Option(
             -1,
-            "most tokens to write. 0 only caches the prompt; -2 stops at a full context even with shifting",
+            "most tokens to generate; 0 only caches the prompt; -2 stops at a full context even with shifting",
             "-n --predict --n-predict",
             -2,
             aliases=("n_predict", "max_completion_tokens", "max_output_tokens"),
@@ -83,9 +83,7 @@ class GenerationOptions(SamplingOptions, total=False):
             aliases=("stop_sequences",),
         ),
     ]
-    n: Annotated[
-        int, Option(1, "choices, each with a random stream of its own", (), 1, MOST_CHOICES, aliases=("n_cmpl",))
-    ]
+    n: Annotated[int, Option(1, "how many completions to generate", (), 1, MOST_CHOICES, aliases=("n_cmpl",))]
     logprobs: Annotated[
         bool | int,
         Option(False, "reports each token's log-probability; a number adds as many alternatives", check=_alternatives),
@@ -109,7 +107,7 @@ class GenerationOptions(SamplingOptions, total=False):
         str | Sequence[int] | Messages | None,
         Option(
             None,
-            "what guidance steers away from",
+            "the prompt that guidance steers away from",
             (Flag("--cfg-negative-prompt", str, "TEXT", escapes=True),),
             check=lambda given: expect(given, hasattr(given, "__len__"), "a text, ids or messages"),
             served=False,
@@ -232,7 +230,7 @@ def _norm(given: Any) -> int:
 class EmbedOptions(TypedDict, total=False):
     pooling: Annotated[
         Pooling | None,
-        Option(None, "how tokens make a vector", "--pooling", served=False, default_text="the model's"),
+        Option(None, "how the tokens' vectors are combined", "--pooling", served=False, default_text="the model's"),
     ]
     normalize: Annotated[
         bool | int,

@@ -67,22 +67,32 @@ def parse_object(text: str) -> dict[str, Any]:
 class SamplingOptions(TypedDict, total=False):
     temperature: Annotated[float, Option(0.8, "divides the logits; 0 is greedy", "--temp --temperature")]
     top_k: Annotated[int, Option(40, "keeps this many of the best tokens; 0 is off", "--top-k")]
-    top_p: Annotated[float, Option(0.95, "keeps the best, up to this mass; 1 is off", "--top-p", 0, 1)]
-    min_p: Annotated[float, Option(0.05, "keeps those at least this share as likely as the best", "--min-p", 0, 1)]
+    top_p: Annotated[
+        float, Option(0.95, "keeps the best tokens up to this total probability; 1 is off", "--top-p", 0, 1)
+    ]
+    min_p: Annotated[float, Option(0.05, "keeps tokens at least this share as likely as the best", "--min-p", 0, 1)]
     seed: Annotated[
         int | None,
-        Option(None, "of the random draws; -1 takes a new one", "-s --seed", -math.inf, math.inf, default_text="new"),
+        Option(None, "the random seed; -1 picks a new one", "-s --seed", -math.inf, math.inf, default_text="random"),
     ]
     ignore_eos: Annotated[bool, Option(False, "bans the tokens that end a text", "--ignore-eos")]
-    typical_p: Annotated[float, Option(1.0, "the mass that typical sampling keeps", "--typical --typical-p", 0, 1)]
+    typical_p: Annotated[
+        float, Option(1.0, "the probability that typical sampling keeps; 1 is off", "--typical --typical-p", 0, 1)
+    ]
     top_n_sigma: Annotated[
         float, Option(-1.0, "keeps logits this many deviations from the best; -1 is off", "--top-n-sigma --top-nsigma")
     ]
-    min_keep: Annotated[int, Option(0, "the fewest that typical, top-p, min-p and XTC may leave", "--min-keep", 0)]
-    xtc_probability: Annotated[float, Option(0.0, "of excluding the top choices", "--xtc-probability", 0, 1)]
-    xtc_threshold: Annotated[float, Option(0.1, "the probability that makes a top choice", "--xtc-threshold", 0, 1)]
-    dynatemp_range: Annotated[float, Option(0.0, "how far entropy moves the temperature", "--dynatemp-range", 0)]
-    dynatemp_exponent: Annotated[float, Option(1.0, "the power of that entropy", "--dynatemp-exp", 0)]
+    min_keep: Annotated[
+        int, Option(0, "the fewest tokens that typical, top-p, min-p and XTC may leave", "--min-keep", 0)
+    ]
+    xtc_probability: Annotated[
+        float, Option(0.0, "the probability that XTC removes the top choices", "--xtc-probability", 0, 1)
+    ]
+    xtc_threshold: Annotated[
+        float, Option(0.1, "the probability from which XTC counts a top choice", "--xtc-threshold", 0, 1)
+    ]
+    dynatemp_range: Annotated[float, Option(0.0, "the range of dynamic temperature; 0 is off", "--dynatemp-range", 0)]
+    dynatemp_exponent: Annotated[float, Option(1.0, "the exponent of dynamic temperature", "--dynatemp-exp", 0)]
     repeat_last_n: Annotated[int, Option(64, "tokens that the penalties see; -1 is all", "--repeat-last-n", -1)]
     repeat_penalty: Annotated[
         float,
@@ -90,17 +100,19 @@ class SamplingOptions(TypedDict, total=False):
             1.0, "divides a seen token's logit; 1 is off", "--repeat-penalty", 1e-6, aliases=("repetition_penalty",)
         ),
     ]
-    frequency_penalty: Annotated[float, Option(0.0, "is subtracted for each use of a token", "--frequency-penalty")]
-    presence_penalty: Annotated[float, Option(0.0, "is subtracted once from a seen token", "--presence-penalty")]
+    frequency_penalty: Annotated[
+        float, Option(0.0, "subtracted from a token's logit for each use", "--frequency-penalty")
+    ]
+    presence_penalty: Annotated[float, Option(0.0, "subtracted once from a seen token's logit", "--presence-penalty")]
     dry_multiplier: Annotated[float, Option(0.0, "the strength of DRY; 0 is off", "--dry-multiplier", 0)]
     dry_base: Annotated[float, Option(1.75, "DRY's growth for each repeated token", "--dry-base", 1)]
-    dry_allowed_length: Annotated[int, Option(2, "shorter repeats are free", "--dry-allowed-length", 0)]
+    dry_allowed_length: Annotated[int, Option(2, "the shortest repeat that DRY penalises", "--dry-allowed-length", 0)]
     dry_penalty_last_n: Annotated[int, Option(-1, "tokens that DRY sees; -1 is all", "--dry-penalty-last-n", -1)]
     dry_sequence_breakers: Annotated[
         Sequence[str],
         Option(
             ("\n", ":", '"', "*"),
-            "texts that no repeat reaches across",
+            "strings across which DRY matches no repeat",
             (Flag("--dry-sequence-breaker", lambda text: [text] * (text != "none"), "TEXT|none", "", True, True),),
             check=_texts,
             default_text="""a newline, :, " and *""",
@@ -126,7 +138,7 @@ class SamplingOptions(TypedDict, total=False):
         Mapping[int, Bias] | Sequence[tuple[int, Bias]],
         Option(
             (),
-            "is added to the logits of these tokens; -inf or False bans one",
+            "added to the logits of these tokens; -inf or False bans one",
             (Flag("-l --logit-bias", _parse_bias, "ID±BIAS", repeats=True),),
             check=biases,
         ),
