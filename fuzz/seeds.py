@@ -114,9 +114,11 @@ def _states(path: Path) -> Seeds:
             batch.add(sequence, targets.TOKENS * 2)
             context.decode(batch)
             context.commit(sequence, len(batch))
-            llm._runtime.engine.runner.cache.cut_windows(sequence, 0)  # version 4, if the model has windows
-            for tokens in sequence.tokens, Prompt([1, Chunk(-7, 4, columns=2), *sequence.tokens[5:]]):
+            text = sequence.tokens
+            for tokens in Prompt([1, Chunk(-7, 4, columns=2), *text[5:]]), text:
                 sequence.tokens = tokens
+                if tokens is text:  # version 4, if the model has windows
+                    llm._runtime.engine.runner.cache.cut_windows(sequence, 0)
                 context.save(sequence, path)
                 yield "state", bytes([choice]) + framing.state_outline(path.read_bytes())
 
