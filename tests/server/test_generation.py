@@ -228,9 +228,16 @@ def test_echo_gives_the_prompt_as_it_was_sent(server, llm, stream):
 
 
 def test_llama_cpps_variables_stand_in_for_flags(serve, tiny, monkeypatch):
-    for name, value in {"CTX_SIZE": "256", "N_PARALLEL": "3", "ENDPOINT_METRICS": "1", "TOP_K": "7"}.items():
+    for name, value in {
+        "CTX_SIZE": "256",
+        "N_PARALLEL": "3",
+        "ENDPOINT_METRICS": "1",
+        "TOP_K": "7",
+        "CACHE_PROMPT": "0",
+    }.items():
         monkeypatch.setenv(f"LLAMA_ARG_{name}", value)
-    props = serve(tiny(), "--top-k", 9).get("/props").json()
+    props = (server := serve(tiny(), "--top-k", 9)).get("/props").json()
+    assert [server.ask("/completion", prompt=PROMPT, n_predict=1)["timings"]["cache_n"] for _ in "ab"] == [0, 0]
     settings = props["default_generation_settings"]
     assert (settings["n_ctx"], props["total_slots"], props["endpoint_metrics"]) == (256, 3, True)
     assert settings["params"]["top_k"] == 9

@@ -273,7 +273,7 @@ class ImageOptions(TypedDict, total=False):
             "the vision projector's file, or False for none",
             (
                 Flag("-mm --mmproj", str, "FILE", "the vision projector"),
-                Flag("--no-mmproj", help="take only text", implies=False, takes_value=False),
+                Flag("--no-mmproj --no-mmproj-auto", help="take only text", implies=False, takes_value=False),
             ),
             check=lambda given: given if isinstance(given, bool) else file_name(given),
             default_text="a named model's own",

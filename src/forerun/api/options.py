@@ -98,7 +98,7 @@ class GenerationOptions(SamplingOptions, total=False):
         Option(None, "a pydantic class, or OpenAI's object, that the answer must follow", check=_format),
     ]
     special: Annotated[bool, Option(False, "spells out control tokens in the text", "-sp --special", served=False)]
-    cache_prompt: Annotated[bool, Option(True, "reuses the cached prefix of the prompt")]
+    cache_prompt: Annotated[bool, Option(True, "reuses the cached prefix of the prompt", "--cache-prompt")]
     lora_scales: Annotated[
         Sequence[float] | None,
         Option(None, "a scale for each loaded LoRA adapter", check=_scales, served=False, default_text="as loaded"),

@@ -15,7 +15,6 @@ _IRREGULAR = {
     "UBATCH": "--ubatch-size",
     "ROPE_SCALING_TYPE": "--rope-scaling",
     "N_PARALLEL": "--parallel",
-    "NO_MMPROJ_AUTO": "--no-mmproj",
     "ENDPOINT_METRICS": "--metrics",
     "ENDPOINT_SLOTS": "--slots",
     "NO_ENDPOINT_SLOTS": "--no-slots",

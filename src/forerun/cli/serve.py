@@ -45,7 +45,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add_idle_options(parser, "--threads-http -to --timeout", "connections need no thread each, and never time out")
     shared = "-sps --slot-prompt-similarity --cache-reuse -ctxcp --ctx-checkpoints --swa-checkpoints"
     add_idle_options(parser, shared, "all requests share one pool and its prefixes")
-    add_idle_options(parser, "-cb --cont-batching -kvu --kv-unified --cache-prompt", "that is always so", valued=False)
+    add_idle_options(parser, "-cb --cont-batching -kvu --kv-unified", "that is always so", valued=False)
     served = "--embedding --embeddings --rerank --reranking"
     add_idle_options(parser, served, "those routes answer whenever the model suits them", valued=False)
 
