@@ -19,7 +19,7 @@ from forerun.drafting.options import DraftOptions
 from forerun.drafting.protocols import DraftSource
 from forerun.drafting.tiers import Tiers
 from forerun.engine.engine import Engine
-from forerun.engine.request import Completion
+from forerun.engine.request import Outcome
 from forerun.graph.prompt import Prompt
 
 EDIT_TOKENS, BENCH_TOKENS = 300, 128
@@ -38,7 +38,7 @@ def prompt_ids(model: Model, text: str) -> Prompt:
     return model.prepare_chat(ChatRequest([{"role": "user", "content": text}])).prompt
 
 
-def generate(model: Model, text: str, tokens: int, drafts: DraftSource | None) -> Completion:
+def generate(model: Model, text: str, tokens: int, drafts: DraftSource | None) -> Outcome:
     """On an engine of its own, so that one copy of the weights serves every drafter."""
     (choice,) = model.submit(
         GenerateRequest([prompt_ids(model, text)], {"temperature": 0, "max_tokens": tokens})

@@ -159,11 +159,7 @@ class LLM:
 
     def logits(self, ids: Sequence[int]) -> Floats:
         """The logits that follow each token: float32, one row per token."""
-        ids = self._runtime.limits.token_ids(ids)
-        with self.context() as context:
-            sequence, batch = context.sequence(), context.batch(len(ids))
-            batch.add(sequence, ids, output="all")
-            return context.decode(batch)[sequence]
+        return self._runtime.logits(ids)
 
     def context(self) -> Context:
         """The low-level interface, for a loop of one's own."""

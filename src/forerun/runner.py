@@ -25,7 +25,7 @@ class Runner:
 
     def __init__(self, backend: Backend, limits: Limits, step_rows: int, spare_pages: int | None = None) -> None:
         self.backend, self.limits, self.step_rows = backend, limits, step_rows
-        self.cache = Cache(backend, spare_pages)
+        self.cache = Cache(backend, spare_pages, limits.n_ctx)
 
     def run(self, batch: Batch, names: Collection[str]) -> dict[str, dict[Sequence, Floats]]:
         """Returns each sequence's rows of the named outputs. The tokens become pending, in place of any that were."""
@@ -125,10 +125,11 @@ class Runner:
         """`owner` is the sequence that the batch has a view of."""
         if len(batch) <= self.step_rows and not slide:
             return self.backend.run(batch, names=names)
-        outputs, filled = dict[str, Floats](), 0
+        outputs, filled, writes = dict[str, Floats](), 0, dict[Sequence, range]()
         for step in batch.steps(self.step_rows):
             if self.cache.windowed:
-                self.cache.slide(_cells_written(step, owner))
+                passed = {sequence: range(cells.stop, cells.stop) for sequence, cells in writes.items()}
+                self.cache.slide(writes := passed | _cells_written(step, owner))
             parts = self.backend.run(step, names=names)
             for name in names:
                 if name not in outputs:

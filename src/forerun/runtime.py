@@ -3,6 +3,7 @@
 import logging
 import os
 import sys
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
@@ -12,13 +13,14 @@ from forerun import hub, models
 from forerun.backends.choice import choose_device, open_backend
 from forerun.cache.identity import Identity
 from forerun.drafting.options import DraftOptions
-from forerun.engine.context import Context
+from forerun.engine.context import Context, all_logits
 from forerun.engine.drafters import Drafters
 from forerun.engine.engine import Engine
 from forerun.errors import InputError, ModelError
 from forerun.formats.gguf import GGUFFile
 from forerun.graph.backend import BackendOptions
 from forerun.graph.batch import Limits
+from forerun.graph.ops import Floats
 from forerun.graph.program import HIDDEN
 from forerun.graph.state import LOGGED_ROWS
 from forerun.media.options import MediaOptions
@@ -93,9 +95,11 @@ class Runtime:
         return Identity.of(self.file, self.program, self.backend)
 
     def context(self) -> Context:
-        if self.program.encodes or self.source:
-            raise InputError("the low-level interface, logits and prompt caches are only for decoder models")
-        return Context(self.engine, lambda: self.identity)
+        return Context(self._decoder_engine(), lambda: self.identity)
+
+    def logits(self, ids: Sequence[int]) -> Floats:
+        ids = self.limits.token_ids(ids)
+        return all_logits(self._decoder_engine(), ids)
 
     def close(self) -> None:
         """Saves the dynamic n-gram cache, if it has a file."""
@@ -104,6 +108,11 @@ class Runtime:
             with self.engine.lock.alone():
                 self.engine.sweep()
         self._drafters.save()
+
+    def _decoder_engine(self) -> Engine:
+        if self.program.encodes or self.source:
+            raise InputError("the low-level interface, logits and prompt caches are only for decoder models")
+        return self.engine
 
     def _open_vision(self, model: ModelName, options: BackendOptions, media: MediaOptions) -> "Vision | None":
         path = hub.projector_of(model, self.file.path) if media.projector is True else media.projector

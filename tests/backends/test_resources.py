@@ -10,7 +10,9 @@ import pytest
 
 from forerun import LLM, CacheFullError, _native
 from forerun.backends import resources
+from forerun.backends.cpu import CpuBackend
 from forerun.backends.resources import RESOURCES, MemoryBudget
+from forerun.cache.memory import CacheMemory
 from forerun.cache.pool import Pool
 from tests.vision_checkpoints import asking, picture
 
@@ -114,6 +116,73 @@ def test_a_stream_that_nobody_reads_is_preempted_for_another_model(budget, load)
     start = next(stream)
     expected = second.generate(TOKENS[:490], **OPTIONS).text
     assert start + "".join(stream) == expected
+
+
+def test_a_model_keeps_its_context_when_a_later_one_leaves_less_memory(budget, load, monkeypatch):
+    first = load()
+    expected = first.generate(TOKENS[:490], **OPTIONS).tokens
+    monkeypatch.setattr(resources, "free_memory", lambda: 8 * PAGE - budget.resident)
+    second = load()
+    second.generate(TOKENS[:200], **OPTIONS)
+    assert (first.n_ctx, second.n_ctx, budget.limit) == (512, 256, 8 * PAGE)
+    assert first.generate(TOKENS[:490], **OPTIONS).tokens == expected
+
+
+def test_a_draft_model_gives_way_to_the_request_that_it_drafts_for(budget, load, tiny, monkeypatch):
+    options = OPTIONS | {"max_tokens": 400}
+    expected = load().generate(TOKENS[:100], **options).tokens
+    llm = LLM(tiny(num_hidden_layers=32), draft_model=tiny(num_hidden_layers=32))
+    monkeypatch.setattr(resources, "free_memory", lambda: 0)
+    budget.measure()
+    out = llm.generate(TOKENS[:100], **options)
+    assert (out.tokens, budget.limit) == (expected, 8 * PAGE)
+
+
+@pytest.mark.parametrize("call", ["logits", "decode", "load"])
+@pytest.mark.parametrize("cancelled", [False, True])
+def test_the_low_level_interface_makes_a_stream_of_another_model_give_way(budget, load, tmp_path, call, cancelled):
+    first, second = load(), load()
+
+    def decode(context):
+        sequence, batch = context.sequence(), context.batch()
+        batch.add(sequence, TOKENS[:400])
+        return sequence, context.decode(batch)[sequence][-1].tobytes()
+
+    with second.context() as context:
+        sequence, expected = decode(context)
+        context.commit(sequence, 400)
+        context.save(sequence, tmp_path / "state")
+    next(stream := first.stream(TOKENS[:490], **OPTIONS))
+    if cancelled:
+        stream.close()
+    with second.context() as context:
+        if call == "load":
+            assert len(context.load(tmp_path / "state")) == 400
+        else:
+            assert expected == (decode(context)[1] if call == "decode" else second.logits(TOKENS[:400])[-1].tobytes())
+
+
+@pytest.mark.parametrize("call", ["generate", "logits"])
+def test_a_call_waits_for_the_logits_of_another_model(budget, load, monkeypatch, call):
+    first, second = load(), load()
+    inside, refusals, run, full = threading.Event(), threading.Semaphore(0), CpuBackend.run, CacheMemory.ask_to_preempt
+
+    def held(backend, batch, **names):
+        if not inside.is_set():
+            inside.set()
+            assert all(refusals.acquire(timeout=10) for _ in range(4))
+        return run(backend, batch, **names)
+
+    monkeypatch.setattr(CpuBackend, "run", held)
+    monkeypatch.setattr(CacheMemory, "ask_to_preempt", lambda memory: refusals.release() or full(memory))
+    with ThreadPoolExecutor(1) as pool:
+        logits = pool.submit(first.logits, TOKENS[:490])
+        assert inside.wait(60)
+        if call == "generate":
+            assert len(second.generate(TOKENS[:490], **OPTIONS).tokens) == 20
+        else:
+            assert second.logits(TOKENS[:490]).tobytes() == logits.result().tobytes()
+        assert len(logits.result()) == 490
 
 
 def test_busy_models_take_turns_with_the_budget(budget, load):

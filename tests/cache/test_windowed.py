@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from forerun import LLM, models
+from forerun import LLM, InputError, models
 from forerun.backends.cpu import CpuBackend
 from forerun.backends.reference import ReferenceBackend
 from forerun.cache.swap import SwappedSequence
@@ -92,7 +92,9 @@ def test_gemma_3_at_16384_tokens_takes_under_35_percent_of_all_its_pages(tiny, w
     else:
         with llm.context() as context:
             feed(context, context.sequence(), TOKENS)
-    assert cache_of(llm).peak_bytes < 0.35 * pages_for(16384) * llm._runtime.backend.layout.page_bytes
+    share = cache_of(llm).peak_bytes / (pages_for(16384) * llm._runtime.backend.layout.page_bytes)
+    print(f"{way}: {share:.1%}")  # the figures in docs/memory.md
+    assert share < 0.35
 
 
 def test_a_cap_holds_a_longer_context_than_all_pages_would_allow(gemma):
@@ -134,6 +136,14 @@ def test_a_rewritten_chat_restarts_just_before_the_change(gemma):
         out = llm.generate(prompt, **SAMPLED | {"max_tokens": 700 if not reused else 5})
         assert reused - 64 < out.timings.cache_n <= reused
         assert out.tokens[:5] == gemma().generate(prompt, **SAMPLED | {"max_tokens": 5}).tokens
+
+
+@pytest.mark.parametrize("later", [[], [END, *TOKENS[5000:5700], END]], ids=["prompt", "first message"])
+def test_another_question_after_the_same_document_reuses_it_at_once(gemma, later):
+    llm = gemma()
+    llm.generate([*TOKENS[:1500], *TOKENS[3000:3400], *later], **SAMPLED | {"max_tokens": 600})
+    out = llm.generate(prompt := [*TOKENS[:1500], *TOKENS[4000:4160]], **SAMPLED)
+    assert (out.timings.cache_n, out.tokens) == (1500, gemma().generate(prompt, **SAMPLED).tokens)
 
 
 def test_prompts_that_arrive_together_compute_their_shared_pages_once(gemma):
@@ -202,6 +212,38 @@ def test_a_sequence_with_embedding_rows_can_step_back_to_anywhere(gemma):
             for sequence in far, near:
                 context.truncate(sequence, length)
             assert feed(context, far, [5]).tobytes() == feed(context, near, [5]).tobytes()
+
+
+@pytest.mark.parametrize(("count", "together"), [(1, True), (2, True), (2, False)])
+def test_sequences_with_embedding_rows_give_up_stepping_back_when_memory_is_short(gemma, count, together):
+    def run(context):
+        sequences, batch, logits = [context.sequence() for _ in range(count)], context.batch(), {}
+        for sequence in sequences:
+            batch = batch if together else context.batch()
+            batch.add(sequence, np.ones((2, 64), np.float32), "none")
+            batch.add(sequence, TOKENS[: (tight.n_ctx - 200) // count])
+            if not together or sequence is sequences[-1]:
+                logits |= context.decode(batch)
+        return sequences[0], [rows.tobytes() for rows in logits.values()]
+
+    with (tight := gemma(cache_ram=3)).context() as context, gemma().context() as roomy:
+        sequence, logits = run(context)
+        assert logits == run(roomy)[1]
+        context.commit(sequence, len(sequence.pending))
+        feed(context, sequence, [5])
+        context.truncate(sequence, 1000)
+        with pytest.raises(InputError, match="cannot step back this far"):
+            feed(context, sequence, [5])
+    assert cache_of(tight).audit() == 0
+
+
+@pytest.mark.parametrize("keep", [0, 1500])
+def test_a_shift_that_drops_nearly_all_fits_in_the_cap(gemma, keep):
+    n_ctx = (tight := gemma(cache_ram=2)).n_ctx
+    options = SAMPLED | {"context_shift": True, "n_keep": keep, "n_discard": n_ctx - keep - 4}
+    with keeping_all():
+        expected = gemma(n_ctx=n_ctx).generate(TOKENS[: n_ctx - 10], **options).tokens
+    assert tight.generate(TOKENS[: n_ctx - 10], **options).tokens == expected
 
 
 class Cycle:

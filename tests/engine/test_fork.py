@@ -79,6 +79,14 @@ def test_a_model_that_another_thread_was_running_raises(ask, monkeypatch):
         assert running.result() == expected
 
 
+def test_a_child_saves_none_of_its_parents_n_gram_counts(tiny, tmp_path):
+    for children in 0, 2:
+        with LLM(tiny(), lookup_cache_dynamic=tmp_path / str(children)) as llm:
+            llm.generate([5, 6, 7, 8] * 5, **OPTIONS)
+            assert [in_a_child(llm.close) for _ in range(children)] == ["None"] * children
+    assert (tmp_path / "2").read_bytes() == (tmp_path / "0").read_bytes()
+
+
 def test_forks_at_any_moment_of_a_generation(tiny):
     llm, stop = LLM(tiny(), threads=3), threading.Event()
     expected = repr(llm.generate([6], **OPTIONS).tokens)

@@ -17,6 +17,9 @@ Result = TypeVar("Result")
 class Tenant(Protocol):
     """One model's KV cache."""
 
+    context_bytes: int  # what one sequence of its whole context needs
+    borrower: int | None  # the thread of a call that will free all that it has taken when it returns
+
     @property
     def resident(self) -> int:
         """The host bytes of its pages and slots that are in use, or free and not yet given back to the system."""
@@ -28,13 +31,13 @@ class Tenant(Protocol):
         """Gives back that many bytes, as far as no sequence holds them."""
 
     def ask_to_preempt(self) -> bool:
-        """Says that another model waits for memory. Returns whether it has running requests, which will free some."""
+        """Says that another model waits for memory. Returns whether it has work under way, which will free some."""
 
 
 class MemoryBudget:
-    """Half of free memory, or what users have asked for if that is more. Pages count from their first use.
+    """The most of: half of free memory, all that users have asked for, and any one model's whole context.
 
-    A model that is gone has no share, since only weak references are kept.
+    Pages count from their first use. A model that is gone has no share, since only weak references are kept.
     """
 
     def __init__(self) -> None:
@@ -50,7 +53,8 @@ class MemoryBudget:
         tenants = self._others(None)
         if len(tenants) < self._measured_with:  # a model has gone, and its weights with it
             self.measure()
-        return max(self._half, sum(tenant.promised for tenant in tenants))
+        promised = sum(tenant.promised for tenant in tenants)
+        return max(self._half, promised, *(tenant.context_bytes for tenant in tenants))
 
     def measure(self) -> int:
         """Sets the budget anew, once a model's weights are loaded."""
@@ -78,6 +82,10 @@ class MemoryBudget:
         """Returns whether waiting can help."""
         answers = [other.ask_to_preempt() for other in self._others(tenant)]
         return any(answers)
+
+    def is_borrowed(self, tenant: Tenant) -> bool:
+        """Whether another model, on another thread, holds memory for just one call."""
+        return any(other.borrower not in (None, threading.get_ident()) for other in self._others(tenant))
 
     def _others(self, tenant: Tenant | None) -> list[Tenant]:
         with RESOURCES.lock:

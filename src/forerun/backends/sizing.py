@@ -33,6 +33,15 @@ def page_counts(windows: Sequence[int], pages: int, step_rows: int, *, on_device
     return [pages, *(min(pages, count) for count in rolling)]
 
 
+def sequence_bytes(layout: CacheLayout, tokens: int) -> int:
+    """The host memory that one sequence needs to grow that long."""
+    counts = page_counts(
+        [group.window for group in layout.groups], pages_for(tokens), layout.step_rows, on_device=False
+    )
+    pages = sum(count * group.host_bytes for count, group in zip(counts, layout.groups, strict=True))
+    return pages + 2 * layout.slot_bytes
+
+
 def group_bytes(layers: Sequence[LayerBytes], groups: int) -> list[int]:
     return [sum(layer.size for layer in layers if layer.group == group) for group in range(groups)]
 

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from functools import partial
 
 from forerun.backends.resources import RESOURCES
+from forerun.backends.sizing import sequence_bytes
 from forerun.cache.full import FullPages
 from forerun.cache.pool import Pool
 from forerun.cache.states import States
@@ -16,13 +17,16 @@ from forerun.graph.backend import Backend
 class BudgetFullError(CacheFullError):
     """It would fit, but for what other models hold."""
 
+    borrowed = False  # one of them was in a call that frees its pages when it returns
+
 
 class CacheMemory:
     """A model's pools. What no sequence holds is idle, and gives way to any model."""
 
-    def __init__(self, backend: Backend) -> None:
+    def __init__(self, backend: Backend, n_ctx: int) -> None:
         self._layout = layout = backend.layout
-        self.promised = layout.promised
+        self.promised, self.context_bytes = layout.promised, sequence_bytes(layout, n_ctx)
+        self.borrower: int | None = None
         self.pages = [
             Pool(group.page_count, group.host_bytes, partial(backend.discard_page, number))
             for number, group in enumerate(layout.groups)
@@ -80,7 +84,9 @@ class CacheMemory:
     def _full(self, *, by_others: bool) -> CacheFullError:
         if by_others:
             size = f"{self._budget.limit / 2**20:,.0f} MiB"
-            return BudgetFullError(f"the {size} that this process's KV caches share are in use: release a sequence")
+            error = BudgetFullError(f"the {size} that this process's KV caches share are in use: release a sequence")
+            error.borrowed = self._budget.is_borrowed(self)
+            return error
         return CacheFullError(
             f"the KV cache of {self._layout.tokens} tokens is full: release a sequence or raise its cap"
         )

@@ -20,9 +20,12 @@ from forerun.graph.state import State
 
 
 class Cache:
-    def __init__(self, backend: Backend, spare: int | None = None) -> None:
-        """With `spare`, old prefixes get only that many pages beyond the most that sequences have held at once."""
-        self.backend, self.layout, self.memory = backend, backend.layout, CacheMemory(backend)
+    def __init__(self, backend: Backend, spare: int | None = None, n_ctx: int = 0) -> None:
+        """With `spare`, old prefixes get only that many pages beyond the most that sequences have held at once.
+
+        The process's budget always has room for one sequence of `n_ctx` tokens.
+        """
+        self.backend, self.layout, self.memory = backend, backend.layout, CacheMemory(backend, n_ctx)
         self._full, self.windowed, self.states = self.memory.full, self.memory.windowed, self.memory.states
         self._spare, self._most_held = spare, 0
         self._sequences: set[Sequence] = set()
@@ -48,19 +51,20 @@ class Cache:
         prefix: Prompt | None = None,
         scope: Scope = EVERYONE,
         *,
-        resume_points: Iterable[int] = (),
-        anchor: int = sys.maxsize,
+        resume_points: Mapping[int, int] | None = None,
+        pinned: int = 0,
     ) -> Sequence:
         """A new sequence, with as much of `prefix` committed as every layer can go on from."""
         prefix = prefix or Prompt()
         pages, matched = self._full.index.match(prefix, scope)
         length, state = self.states.resumable(prefix[:matched], scope)
         tables = [group.completed([], pages, length) for group in self.windowed]
-        length = self._resumable(prefix, tables, length, anchor)
+        length = self._resumable(prefix, tables, length, pinned)
         sequence = self._share(scope, prefix[:length], [pages, *tables], state)
-        sequence.published, sequence.anchor = length // PAGE_TOKENS, anchor
+        sequence.published, sequence.pinned = length // PAGE_TOKENS, pinned
         if self.windowed:  # where texts have parted before, others are likely to
-            sequence.resume_points = {*resume_points, matched, *self._full.index.forks(pages)}
+            forks = dict.fromkeys((matched, *self._full.index.forks(pages)), PAGE_TOKENS)
+            sequence.resume_points = {**forks, **(resume_points or {})}
         return sequence
 
     @locked
@@ -138,14 +142,14 @@ class Cache:
 
     def is_behind(self, sequence: Sequence) -> bool:
         """Whether it has been cut back to where a window's pages are gone."""
-        return not self._reaches(sequence.tables[1:], len(sequence), sys.maxsize)
+        return not self._reaches(sequence.tables[1:], len(sequence))
 
     @locked
     def rewind(self, sequence: Sequence) -> int:
         """Takes its windows back to the nearest length that all can go on from, and returns that."""
         nodes, length = sequence.pages[: sequence.published], len(sequence)
         tables = [group.completed(sequence.tables[group.group], nodes, length) for group in self.windowed]
-        length = self._resumable(sequence.tokens, tables, length, sys.maxsize)
+        length = self._resumable(sequence.tokens, tables, length, sequence.pinned)
         for group, table in zip(self.windowed, tables, strict=True):
             group.assign(sequence, table[: pages_for(length)])
         return length
@@ -159,12 +163,14 @@ class Cache:
     @locked
     def edit(self, sequence: Sequence, first: int) -> None:
         """Lets a sequence rewrite the first group's cells from index `first` on. It will publish no more pages."""
+        sequence.resume_points = None
+        self._trim({sequence: range(len(sequence), len(sequence))})
         for at in reversed(range(first // PAGE_TOKENS, len(sequence.pages))):
             if not self._full.claim(sequence.pages[at]):
                 self.memory.make_room(lambda: {self._full.pool: 1})
                 self._full.unshare(sequence, at)
             sequence.published = min(sequence.published, at)
-        sequence.edited, sequence.resume_points = True, None
+        sequence.edited = True
 
     @locked
     def drop_cells(self, sequence: Sequence, first: int, count: int) -> None:
@@ -249,11 +255,11 @@ class Cache:
             group.is_open(sequence, length, end) for group in self.windowed
         )
 
-    def _reaches(self, tables: list[list[int]], length: int, anchor: int) -> bool:
-        return all(group.reaches(table, length, anchor) for group, table in zip(self.windowed, tables, strict=True))
+    def _reaches(self, tables: list[list[int]], length: int) -> bool:
+        return all(group.reaches(table, length) for group, table in zip(self.windowed, tables, strict=True))
 
-    def _resumable(self, tokens: Prompt, tables: list[list[int]], length: int, anchor: int) -> int:
-        while length and not self._reaches(tables, length, anchor):
+    def _resumable(self, tokens: Prompt, tables: list[list[int]], length: int, pinned: int) -> int:
+        while length and not (self._reaches(tables, length) and self._reaches(tables, min(length, pinned))):
             length = tokens.boundary((length - 1) // PAGE_TOKENS * PAGE_TOKENS)
         return length
 
@@ -268,10 +274,19 @@ class Cache:
             for sequence in keepers:
                 sequence.resume_points = None
             self._trim(keepers)
-            return bool(keepers)
+            return bool(keepers) or self._drop_anchors(writes)
 
         self._trim({one: cells for one, cells in writes.items() if any(g.needed({one: cells}) for g in self.windowed)})
         self.memory.make_room(needs, economize)
+
+    def _drop_anchors(self, writes: Writes) -> bool:
+        """Frees the windows that sequences keep only to step far back. Returns whether any did."""
+        anchored = [sequence for sequence in self._sequences if self.windowed and sequence.anchor < sys.maxsize]
+        for sequence in anchored:
+            end = len(sequence) + len(sequence.pending)
+            sequence.anchor = sys.maxsize
+            self._trim({sequence: writes.get(sequence, range(end, end))})
+        return bool(anchored)
 
     def _trim(self, writes: Writes) -> None:
         for sequence, cells in writes.items():

@@ -24,9 +24,11 @@ class Sequence:
         self.lag = 0  # the positions that self-extend has saved
         self.state: State | None = None  # of recurrent layers; it may be behind or ahead of the committed tokens
         self.fallback: State | None = None  # a checkpoint that is kept for this sequence to step back to
-        # The lengths whose windows it keeps, beside the regular ones; None if it keeps no more than it needs.
-        self.resume_points: set[int] | None = set()
-        self.anchor = sys.maxsize  # it keeps every window from this length on
+        # The lengths whose windows it keeps, beside the regular ones, each with how many tokens before it are covered
+        # too. None if it keeps no more than it needs.
+        self.resume_points: dict[int, int] | None = {}
+        self.anchor = sys.maxsize  # it keeps every window from this length on, while memory lasts
+        self.pinned = 0  # the length whose window it keeps in any case, because a shift will need it
 
     @property
     def next_position(self) -> Position:

@@ -7,12 +7,8 @@ from forerun.graph.layout import NO_PAGE, pages_for
 
 class SwappedSequence:
     def __init__(self, cache: Cache, sequence: Sequence) -> None:
-        self._tokens, self._scope, self._lag, self._anchor = (
-            sequence.tokens[:],
-            sequence.scope,
-            sequence.lag,
-            sequence.anchor,
-        )
+        self._tokens, self._scope = sequence.tokens[:], sequence.scope
+        self._lag, self._pinned = sequence.lag, sequence.pinned
         self._pages = [
             {
                 at: cache.backend.read_page(group, page)
@@ -25,7 +21,7 @@ class SwappedSequence:
     def restore(self, cache: Cache) -> Sequence:
         """May raise CacheFullError."""
         sequence = cache.allocate(self._tokens, self._scope, self._pages[1:])
-        sequence.edited, sequence.resume_points, sequence.lag, sequence.anchor = True, None, self._lag, self._anchor
+        sequence.edited, sequence.resume_points, sequence.lag, sequence.pinned = True, None, self._lag, self._pinned
         for group, contents in enumerate(self._pages):
             for at, content in contents.items():
                 cache.backend.write_page(group, sequence.tables[group][at], content)

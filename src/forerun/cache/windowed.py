@@ -37,10 +37,10 @@ class WindowedPages:
         """The first that the token at `index` sees."""
         return max(index + 1 - self.window, 0) // PAGE_TOKENS
 
-    def reaches(self, table: list[int], length: int, anchor: int) -> bool:
-        """Whether a sequence of that length can go on with these pages, and step back as far as `anchor`."""
+    def reaches(self, table: list[int], length: int) -> bool:
+        """Whether a sequence of that length can go on with these pages."""
         end = pages_for(length)
-        return end <= len(table) and NO_PAGE not in table[self.first_page(min(length, anchor)) : end]
+        return end <= len(table) and NO_PAGE not in table[self.first_page(length) : end]
 
     def completed(self, table: list[int], nodes: list[int], length: int) -> list[int]:
         """A table for the first `length` cells of these nodes, with what others hold where `table` has nothing."""
@@ -102,8 +102,8 @@ class WindowedPages:
         table, points = sequence.tables[self.group], sequence.resume_points
         # Within a long batch, the caller may yet commit none of it.
         kept = set(range(self.first_page(len(sequence) - WINDOW_MARGIN), pages_for(len(sequence))))
-        for point in points or ():  # a page more, since a hit may have to fall back to the start of its page
-            kept.update(range(self.first_page(point - PAGE_TOKENS), pages_for(point)))
+        for point, margin in [(sequence.pinned, 0), *(points or {}).items()]:
+            kept.update(range(self.first_page(point - margin), pages_for(point)))
         for at, page in enumerate(table[: self.first_page(min(index - WINDOW_MARGIN, sequence.anchor))]):
             if page != NO_PAGE and at not in kept:
                 regular = (at // self._stride + 1) * self._stride * PAGE_TOKENS

@@ -8,6 +8,7 @@ from pathlib import Path
 
 from forerun import _lookup
 from forerun._lookup import History, Table
+from forerun.backends.resources import tell_of_forks
 from forerun.drafting.cache_files import CacheFile, VocabularyId, add_to_cache, destination, errors_naming
 
 __all__ = ["CONTEXT_BYTES", "DYNAMIC_BYTES", "History", "Tiers"]
@@ -49,6 +50,13 @@ class Tiers:
         index = CacheFile(static).index(self._vocabulary) if static else memoryview(Table(0).pack_index())
         with errors_naming(static) if static else nullcontext():
             self._native = _lookup.Tiers(vocab_size, index, learned, self._path is not None)
+        if self._path:
+            tell_of_forks(self)
+
+    def after_fork(self) -> None:
+        """What the parent has learned is the parent's to save."""
+        self._native.take_unsaved()
+        self._unsaved, self._saving = Table(self._dynamic_bytes), threading.Lock()
 
     def begin(self, prompt: Sequence[int]) -> History:
         """One request's history, whose context tier knows `prompt` and nothing else."""

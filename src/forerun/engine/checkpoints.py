@@ -2,6 +2,7 @@
 
 from collections.abc import Container
 
+from forerun.graph.layout import PAGE_TOKENS, WINDOW_MARGIN
 from forerun.graph.prompt import Prompt
 from forerun.graph.state import LOGGED_ROWS
 
@@ -12,6 +13,15 @@ def likely_forks(prompt: Prompt, message_ends: Container[int]) -> set[int]:
     """Where a later prompt is likely to part from this one: after the first message, before the last, at the end."""
     messages = [at + 1 for at, token in enumerate(prompt) if token in message_ends]
     return {prompt.boundary(length) for length in (*messages[:1], *messages[-2:-1], len(prompt))}
+
+
+def resume_points(forks: set[int]) -> dict[int, int]:
+    """How many tokens before each fork a window should cover too.
+
+    The first message and the prompt often end with a question, after a text that the next prompt shares. Elsewhere
+    a page will do, since a hit may have to fall back to the start of its page.
+    """
+    return {fork: WINDOW_MARGIN if fork in (min(forks), max(forks)) else PAGE_TOKENS for fork in forks}
 
 
 def state_checkpoints(prompt: Prompt, forks: set[int], done: int) -> list[int]:

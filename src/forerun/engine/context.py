@@ -1,20 +1,26 @@
 """The low-level interface, for people who write their own loop."""
 
 import os
+import time
 from collections.abc import Callable, Iterator, Sized
 from collections.abc import Sequence as Items
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Self
+from typing import Self, TypeVar
 
+from forerun.backends.resources import RESOURCES
 from forerun.cache.identity import Identity
+from forerun.cache.memory import BudgetFullError
 from forerun.cache.sequence import Sequence
 from forerun.engine.engine import Engine
+from forerun.engine.scheduler import IDLE_SECONDS
 from forerun.errors import InputError, naming
 from forerun.graph.batch import Batch
 from forerun.graph.ops import Floats
 from forerun.graph.state import LOGGED_ROWS
 from forerun.options import file_name, number
+
+Result = TypeVar("Result")
 
 
 class Context:
@@ -45,9 +51,13 @@ class Context:
 
     def load(self, path: str | os.PathLike[str]) -> Sequence:
         """A new sequence from a saved one. Later requests whose prompts begin alike reuse it too."""
-        with self._turn() as engine:
-            engine.sweep()
-            return self._own(engine.runner.load_state(_path(path), self._identity()))
+
+        def attempt() -> Sequence:
+            with self._turn() as engine:
+                engine.sweep()
+                return self._own(engine.runner.load_state(_path(path), self._identity()))
+
+        return _when_memory_allows(self._open_engine(), attempt)
 
     def batch(self, capacity: int | None = None) -> Batch:
         """An empty batch, by default with room for a whole context."""
@@ -61,12 +71,7 @@ class Context:
         """Evaluates a batch, and returns the logits that each sequence asked for. Nothing is kept until `commit`."""
         if not isinstance(batch, Batch):
             raise InputError(f"expected a batch of the context, not {batch!r:.40}")
-        with self._turn(*(span.sequence for span in batch)) as engine:
-            engine.sweep()
-            long = {span.sequence for span in batch if span.end - len(span.sequence) > LOGGED_ROWS}
-            for sequence in self._sequences.intersection(long):
-                engine.runner.cache.states.checkpoint(sequence, briefly=True)  # the caller may commit none of it
-            return engine.runner.decode(batch)
+        return _when_memory_allows(self._open_engine(), lambda: self._decode(batch))
 
     def commit(self, sequence: Sequence, count: int) -> None:
         """Keeps the first `count` tokens of the sequence's last decode, and drops the others."""
@@ -96,19 +101,66 @@ class Context:
             self.release(sequence)
         self._engine = None
 
+    def _decode(self, batch: Batch) -> dict[Sequence, Floats]:
+        with self._turn(*(span.sequence for span in batch)) as engine:
+            engine.sweep()
+            long = {span.sequence for span in batch if span.end - len(span.sequence) > LOGGED_ROWS}
+            for sequence in self._sequences.intersection(long):
+                engine.runner.cache.states.checkpoint(sequence, briefly=True)  # the caller may commit none of it
+            return engine.runner.decode(batch)
+
     def _own(self, sequence: Sequence) -> Sequence:
         sequence.anchor = min([sequence.anchor, *sequence.tokens.chunks])  # an image cannot be evaluated again
         self._sequences.add(sequence)
         return sequence
 
-    @contextmanager
-    def _turn(self, *sequences: object) -> Iterator[Engine]:
+    def _open_engine(self) -> Engine:
         if not self._engine:
             raise InputError("the context is closed")
-        with self._engine.lock.alone():
+        return self._engine
+
+    @contextmanager
+    def _turn(self, *sequences: object) -> Iterator[Engine]:
+        with (engine := self._open_engine()).lock.alone():
             if not all(isinstance(sequence, Sequence) and sequence in self._sequences for sequence in sequences):
                 raise InputError("the sequence was released, or belongs to another context")
-            yield self._engine
+            yield engine
+
+
+def all_logits(engine: Engine, ids: Items[int]) -> Floats:
+    """A row for each token. It holds pages only while it runs, so other models can wait for them."""
+
+    def attempt() -> Floats:
+        runner = engine.runner
+        with engine.borrowing():
+            engine.sweep()
+            sequence, batch = runner.cache.start(), Batch(runner.limits, len(ids))
+            try:
+                batch.add(sequence, ids, output="all")
+                return runner.decode(batch)[sequence]
+            finally:
+                runner.cache.release(sequence)
+
+    return _when_memory_allows(engine, attempt)
+
+
+def _when_memory_allows(engine: Engine, attempt: Callable[[], Result]) -> Result:
+    """Tries again for as long as other models can give way. It waits between turns, so its own engine goes on."""
+    memory, is_last = engine.runner.cache.memory, False
+    while True:
+        try:
+            return attempt()
+        except BudgetFullError as error:
+            can_help = memory.ask_others_to_preempt() or error.borrowed
+            if is_last and not can_help:
+                raise
+            is_last = not can_help  # one more, since their work may have just ended
+        with engine.lock.alone():
+            engine.free_draft_pages()
+        time.sleep(IDLE_SECONDS)
+        while RESOURCES.memory.is_borrowed(memory):  # or two long calls could keep taking the room from each other
+            memory.ask_others_to_preempt()
+            time.sleep(IDLE_SECONDS)
 
 
 def _path(given: object) -> Path:

@@ -24,10 +24,10 @@ class DraftModel:
         self.right = [4.0 * (band + 0.5) / _BANDS for band in range(_BANDS)]
 
     def begin(self) -> DraftSession:
-        return _Session(self)
+        return ModelSession(self)
 
 
-class _Session:
+class ModelSession:
     def __init__(self, model: DraftModel) -> None:
         self._model, self._cache = model, model.runner.cache
         self._sequence = self._cache.start(scope=model.scope)

@@ -1,18 +1,22 @@
 """The only step loop: schedule, draft, run, sample, commit, emit."""
 
+import threading
 import time
 import weakref
 from collections.abc import Callable, Iterator
 from collections.abc import Sequence as Items
+from contextlib import contextmanager
+from functools import partial
 
 import numpy as np
 
 from forerun.backends.resources import tell_of_forks
 from forerun.drafting.policy import DraftPolicy
 from forerun.drafting.protocols import DraftSession, DraftSource
+from forerun.engine.draft_model import ModelSession
 from forerun.engine.embedding import EmbeddingTask
 from forerun.engine.request import Request
-from forerun.engine.scheduler import Scheduler
+from forerun.engine.scheduler import IDLE_SECONDS, Scheduler
 from forerun.engine.step_lock import StepLock
 from forerun.engine.task import Task
 from forerun.graph.batch import Batch
@@ -31,9 +35,9 @@ class Engine:
     ) -> None:
         """`drafts` gives the source of each owner."""
         self.runner, self.lock = runner, StepLock()
-        self._scheduler = Scheduler(runner)
         self._drafts, self._longest_draft, self._policy = drafts, longest_draft, DraftPolicy()
         self._sessions: dict[Request, tuple[DraftSession, int]] = {}  # and the tokens dropped before it began
+        self._scheduler = Scheduler(runner, partial(_free_draft_pages, self._sessions))
         self._stepped = 0.0
         runner.cache.memory.preempt = weakref.WeakMethod(self._preempt_for_another_model)
         tell_of_forks(self)
@@ -53,13 +57,32 @@ class Engine:
         for request in [request for request in self._sessions if request.outcome or request.cancelled]:
             self._end_session(request)
 
+    def free_draft_pages(self) -> None:
+        """Lets what a draft model holds be evicted. The caller must have the turn."""
+        for request in list(self._sessions):
+            _free_draft_pages(self._sessions, request)
+
+    @contextmanager
+    def borrowing(self) -> Iterator[None]:
+        """A turn for a call that frees all the pages that it takes. Other models wait for it, and then go first."""
+        while self._scheduler.is_yielding:
+            time.sleep(IDLE_SECONDS)
+        with self.lock.alone():
+            try:
+                self.runner.cache.memory.borrower = threading.get_ident()
+                yield
+            finally:
+                self.runner.cache.memory.borrower = None
+
     def after_fork(self) -> None:
+        self.runner.cache.memory.borrower = None
         encoding = any(lane.encodings for task in self._scheduler.running for lane in task.lanes)
         self.lock.after_fork(interrupted=encoding)
 
     def _preempt_for_another_model(self) -> bool:
-        """Returns whether it has running tasks, which will end or be preempted."""
-        if not self._scheduler.running or self.lock.entered or self.lock.interrupted:
+        """Returns whether it has work under way, which will end or be preempted."""
+        under_way = self._scheduler.running or self.runner.cache.memory.borrower
+        if not under_way or self.lock.entered or self.lock.interrupted:
             return False
         self._scheduler.yield_memory()
         if time.monotonic() - self._stepped > _UNATTENDED_SECONDS:  # its caller may be the one who waits
@@ -154,3 +177,9 @@ class Engine:
 
     def _end_session(self, request: Request) -> None:
         self._sessions.pop(request)[0].finish(request.readable)
+
+
+def _free_draft_pages(sessions: dict[Request, tuple[DraftSession, int]], task: Task) -> None:
+    """Ends a draft model's session. The next one finds in its prefix cache whatever has not been evicted."""
+    if isinstance(task, Request) and task in sessions and isinstance(sessions[task][0], ModelSession):
+        sessions.pop(task)[0].finish(task.readable)

@@ -8,7 +8,7 @@ from forerun.cache.pages import Cache
 from forerun.cache.scope import EVERYONE, Scope
 from forerun.cache.sequence import Sequence
 from forerun.cache.swap import SwappedSequence
-from forerun.engine.checkpoints import likely_forks, state_checkpoints
+from forerun.engine.checkpoints import likely_forks, resume_points, state_checkpoints
 from forerun.engine.encodings import Encodings
 from forerun.engine.windows import Window
 from forerun.graph.batch import Batch
@@ -115,8 +115,8 @@ class Lane:
         prefix = self.tokens[: self.tokens.boundary(min(len(self.tokens) - 1, self.room, self.reusable))]
         has_checkpoints = self.publishes and (cache.states or cache.windowed)
         forks = likely_forks(self.tokens, self._message_ends) if has_checkpoints else set()
-        anchor = self.window.anchor(cache.layout.groups[-1].window) if self.window else sys.maxsize
-        self.sequence = cache.start(prefix, self.scope, resume_points=forks, anchor=anchor)
+        pinned = self.window.pinned(cache.layout.groups[-1].window) if self.window else 0
+        self.sequence = cache.start(prefix, self.scope, resume_points=resume_points(forks), pinned=pinned)
         if forks and cache.states:
             forks.add(cache.known(self.tokens, self.scope))
             self._checkpoints = state_checkpoints(self.tokens, forks, len(self.sequence))

@@ -41,7 +41,7 @@ class Timings:
 
 
 @dataclass(frozen=True)
-class Completion:
+class Outcome:
     text: str
     tokens: list[int]  # with the token that ended the text, if one did
     finish_reason: Literal["stop", "length"]
@@ -55,7 +55,7 @@ class Piece(NamedTuple):
 
 
 class Request(Task):
-    outcome: Completion | Exception | None
+    outcome: Outcome | Exception | None
 
     def __init__(
         self,
@@ -154,14 +154,14 @@ class Request(Task):
         elif not self.budget:
             self._finish("length")
 
-    def result(self) -> Completion:
-        if isinstance(self.outcome, Completion):
+    def result(self) -> Outcome:
+        if isinstance(self.outcome, Outcome):
             return self.outcome
         raise self.outcome or RuntimeError("the request has not finished")
 
     def _finish(self, reason: Literal["stop", "length"]) -> None:
         self._write(self._stops.push(self._decoder.flush()) + self._stops.flush(), False)
-        self.outcome = Completion("".join(self._text), self.output, reason, self.timings)
+        self.outcome = Outcome("".join(self._text), self.output, reason, self.timings)
 
     def _write(self, text: str, drafted: bool) -> None:
         if text:

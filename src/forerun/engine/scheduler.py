@@ -2,6 +2,7 @@
 
 import time
 from collections import deque
+from collections.abc import Callable
 from concurrent.futures import FIRST_COMPLETED, Future, wait
 
 from forerun.cache.memory import BudgetFullError
@@ -14,17 +15,23 @@ from forerun.runner import Runner
 # A prompt shares a step with streams in pieces this small, so that they do not stall. Products are still near their
 # best speed at this size.
 PROMPT_ROWS_BESIDE_STREAMS = 96
-_IDLE_SECONDS = 0.02  # how long a step waits for an encoder, or for memory, before it looks for new tasks
+IDLE_SECONDS = 0.02  # how long a step waits for an encoder, or for memory, before it looks for new tasks
 _YIELD_SECONDS = 0.2  # how long it admits nothing once another model has asked for memory
 
 
 class Scheduler:
-    def __init__(self, runner: Runner) -> None:
-        self._cache, self._step_rows = runner.cache, runner.step_rows
+    def __init__(self, runner: Runner, on_preempt: Callable[[Task], None]) -> None:
+        self._cache, self._step_rows, self._on_preempt = runner.cache, runner.step_rows, on_preempt
         self.waiting: deque[Task] = deque()  # any thread may append
         self.running: list[Task] = []  # oldest first
         self._over_budget = ""  # the error of the last reservation that failed, if other models were the cause
+        self._borrowed = False  # whether one of them then held pages for just one call
         self._asked, self._yields_until = False, 0.0
+
+    @property
+    def is_yielding(self) -> bool:
+        """Whether another model has just asked for memory, so that nothing new should start."""
+        return time.monotonic() < self._yields_until
 
     def plan(self) -> dict[Task, list[int]]:
         """How many of its known tokens each lane of each task evaluates next. Their pages are reserved."""
@@ -52,9 +59,9 @@ class Scheduler:
                 rows[task] = counts
                 room -= sum(counts)
         if not rows and awaited:
-            wait(awaited, _IDLE_SECONDS, FIRST_COMPLETED)
+            wait(awaited, IDLE_SECONDS, FIRST_COMPLETED)
         elif not rows and self.waiting and not self.running:
-            time.sleep(_IDLE_SECONDS)
+            time.sleep(IDLE_SECONDS)
         return rows
 
     def reserve(self, task: Task, extra: int) -> bool:
@@ -67,6 +74,7 @@ class Scheduler:
             )
         except CacheFullError as error:
             self._over_budget = str(error) if isinstance(error, BudgetFullError) else ""
+            self._borrowed = isinstance(error, BudgetFullError) and error.borrowed
             return False
         return True
 
@@ -79,6 +87,7 @@ class Scheduler:
 
     def preempt(self) -> None:
         """Sends the youngest running task back to the queue."""
+        self._on_preempt(self.running[-1])
         task = self.running.pop()
         for lane in task.lanes:
             lane.leave(self._cache, swap=True)
@@ -103,7 +112,7 @@ class Scheduler:
 
     def _admit(self) -> Task | None:
         retried = False
-        while self.waiting and len(self.running) < self._step_rows and time.monotonic() >= self._yields_until:
+        while self.waiting and len(self.running) < self._step_rows and not self.is_yielding:
             task = self.waiting.popleft()
             if task.cancelled:
                 continue
@@ -112,7 +121,7 @@ class Scheduler:
                 task.start()
                 return task
             self.preempt()
-            if self.running or (self._over_budget and self._cache.memory.ask_others_to_preempt()):
+            if self.running or (self._over_budget and self._cache.memory.ask_others_to_preempt()) or self._borrowed:
                 break
             if retried := bool(self._over_budget) and not retried:  # their tasks may have just ended
                 continue

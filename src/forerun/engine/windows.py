@@ -3,7 +3,6 @@
 No span crosses a boundary, so an edit comes at the same token however the work was cut into steps.
 """
 
-import sys
 from dataclasses import dataclass
 
 from forerun.cache.pages import Cache
@@ -27,10 +26,10 @@ class Shift:
     def boundary(self, lag: int) -> int:
         return self.n_ctx - 1
 
-    def anchor(self, sliding_window: int) -> int:
-        """The length from which a sequence must keep its windows, if a shift brings the kept tokens back into view."""
+    def pinned(self, sliding_window: int) -> int:
+        """The length whose window a sequence must keep, if a shift brings the kept tokens back into view."""
         left = self.n_ctx - 1 - self.keep - self._count(self.n_ctx - 1)
-        return self.keep if left < sliding_window or not self.moves_cells else sys.maxsize
+        return self.keep if left < sliding_window or not self.moves_cells else 0
 
     def edit(self, cache: Cache, sequence: Sequence) -> slice:
         """Returns the tokens that it dropped."""
@@ -59,8 +58,8 @@ class SelfExtend:
     def boundary(self, lag: int) -> int:
         return (lag // self._saved + 1) * self.width
 
-    def anchor(self, sliding_window: int) -> int:
-        return sys.maxsize
+    def pinned(self, sliding_window: int) -> int:
+        return 0
 
     def edit(self, cache: Cache, sequence: Sequence) -> slice:
         first = len(sequence) - self.width
