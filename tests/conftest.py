@@ -31,6 +31,17 @@ LAST_WORDS = {"completion": "total time =", "perplexity": "PPL = ", "lookup-stat
 SET_TEST_DATA = "set FORERUN_TEST_DATA"
 
 
+# A test that uses one of these runs a real model or an outside program.
+SLOW_FIXTURES = {"browser", "download", "llama_cpp", "llama_cpp_source", "opencl_driver"}
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if SLOW_FIXTURES.intersection(item.fixturenames):
+            item.add_marker(pytest.mark.slow)
+
+
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_makereport():
     return _refuse_skip((yield))

@@ -31,6 +31,7 @@ def test_a_vector_does_not_depend_on_how_it_is_run(model, pooling, monkeypatch):
         assert LLM(model).embed(TEXTS[:4], pooling=pooling).tobytes() == alone[:4].tobytes()
 
 
+@pytest.mark.slow
 def test_embedding_beside_generation(tiny):
     llm, options = LLM(tiny(), cache_ram=1), {"max_tokens": 200, "seed": 1, "ignore_eos": True}
     expected = LLM(tiny()).generate(TEXTS[:14], **options)

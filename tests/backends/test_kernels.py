@@ -43,6 +43,7 @@ def multiply(kernel_set, kind, weights, x, *, threads=1, mapped=False):
     return y
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", TYPES, **by_name)
 def test_products_are_close_to_float_and_the_same_on_every_path(kind):
     rng, block = np.random.default_rng(1), GGML_QUANT_SIZES[kind][0]
@@ -87,6 +88,7 @@ def test_nan_and_infinite_scales_spoil_only_their_own_column(kind):
         assert np.array_equal(y, clean)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", TYPES + WITHOUT_KERNELS, **by_name)
 def test_a_model_runs_with_any_type_mixed_in(tiny, tmp_path, kind):
     source, rng = tiny("llama", "F32", hidden_size=256), np.random.default_rng(3)

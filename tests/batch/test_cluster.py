@@ -18,6 +18,7 @@ from forerun.batch.rows import Row
 from tests.batch.files import answers, chat, write
 
 
+@pytest.mark.slow
 def test_two_workers_of_which_one_is_killed_give_the_results_of_one_process(forerun, tiny, tmp_path):
     pytest.importorskip("ray")
     source, target = tmp_path / "in.jsonl", tmp_path / "out.jsonl"

@@ -56,6 +56,7 @@ actions = st.tuples(
 )
 
 
+@pytest.mark.slow
 @given(st.lists(actions, min_size=8, max_size=25), st.sampled_from([2, 3, 20]), st.sampled_from([5, 512]))
 def test_any_use_of_the_low_level_interface_equals_a_cold_run(model, plain, script, slots, chunk):
     llm = with_slots(model, slots, n_ubatch=chunk, n_ctx=2048, threads=1, cache_ram=4)

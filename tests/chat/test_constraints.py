@@ -85,6 +85,7 @@ def test_a_grammar_begins_after_open_reasoning(exchange, allows):
     assert not allows(asked, "Hm.</think>\n\nmaybe")
 
 
+@pytest.mark.slow
 def test_whatever_the_grammar_allows_is_read_as_valid_calls(exchange, tokenizer, family):
     asked = exchange(family.source, tools=[Tool("trip", "", Trip.model_json_schema())], choice="required")
     liked = [token for token in range(len(tokenizer)) if len(tokenizer.piece(token, special=True)) > 2]

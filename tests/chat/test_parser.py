@@ -20,6 +20,7 @@ def test_reasoning_content_and_calls_come_apart(exchange, family):
     assert read(asked, family.thought.format(thought) + family.answer.format("A < B\n")) == (thought, "A < B\n", [])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("apart", [True, False])
 def test_events_do_not_depend_on_the_cuts(exchange, family, apart):
     asked, rng = exchange(family.source, tools=TOOLS, reasoning_apart=apart), random.Random(0)

@@ -4,6 +4,7 @@ import json
 import pytest
 
 
+@pytest.mark.slow
 def test_each_test_is_reported_at_each_depth(forerun, tiny):
     result = forerun("bench", "-m", tiny(), "-p", 8, "-n", 8, "--rows", "1,8", "-d", "0,70", "-r", 2, "--json")
     records = {record["test"]: record for record in json.loads(result.stdout)}
@@ -17,6 +18,7 @@ def test_the_table_has_a_profile_on_request(forerun, tiny):
     assert all(word in table for word in ("t/s", "tg2", "of read limit", "attention", "ffn_gate+ffn_up"))
 
 
+@pytest.mark.slow
 def test_every_model_runs_with_every_count_of_threads(forerun, tiny):
     models = "-m", tiny(), "-m", tiny(weights="Q4_0")
     result = forerun("bench", *models, "-t", "1,2", "-tb", 3, "-p", 40, "-n", 1, "--rows", 0, "-r", 1, "-o", "csv")

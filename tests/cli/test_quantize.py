@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from forerun.convert import convert, writing
-from forerun.convert.rewriting import copy_metadata, retyped
+from forerun.convert.rewriting import copy_metadata, with_new_types
 from forerun.convert.writing import Split, write_model
 from forerun.formats.gguf import GGUFFile
 from forerun.quantize.importance import ActivationStats, Importance
@@ -31,7 +31,7 @@ def contents(path):
 
 def shards(source, path, split):
     file = GGUFFile(source)
-    return write_model(copy_metadata(file, {}), path, retyped(file, {}), None, split)
+    return write_model(copy_metadata(file, {}), path, with_new_types(file, {}), None, split)
 
 
 def folder(path):
@@ -64,7 +64,7 @@ def test_a_copy_keeps_every_key_and_tensor(forerun, source):
     writer.add_key_value("nested", [np.int16([1, -2]), ["a"]], kinds.ARRAY)
     writer.add_key_value("empty", "", kinds.STRING)
     numbers = writing.PlannedTensor("ids", (2, 3), lambda _: np.ones((2, 12), np.uint8), gguf.GGMLQuantizationType.I32)
-    [odd] = write_model(writer, source.with_name("odd.gguf"), [numbers, *retyped(GGUFFile(source), {})], None)
+    [odd] = write_model(writer, source.with_name("odd.gguf"), [numbers, *with_new_types(GGUFFile(source), {})], None)
     fields = gguf.GGUFReader(odd).fields
     assert (fields["none.INT16"].types[0], fields["one.UINT64"].types) == (kinds.ARRAY, [kinds.UINT64])
     assert (GGUFFile(odd).value_types["none.INT16"], GGUFFile(odd).metadata["texts"][1]) == ("[INT16]", "\udcff")

@@ -34,6 +34,7 @@ def sampled_rows(monkeypatch):
     return rows
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("options", [GREEDY, SAMPLED], ids=["greedy", "sampled"])
 @pytest.mark.parametrize("method", ["auto", "ngram-cache", "oracle", "model"])
 def test_every_draft_limit_gives_the_same_tokens_and_logits(tiny, sampled_rows, method, options):

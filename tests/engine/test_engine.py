@@ -38,6 +38,7 @@ def held_pages(llm):
     return engine.runner.cache.audit()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("draft", ["off", "auto", "ngram-cache"])
 @pytest.mark.parametrize("options", [{}, {"n_ubatch": 5}, {"cache_ram": 1}, {"cache_ram": 2, "n_ubatch": 33}], ids=str)
 def test_a_batch_gives_what_each_prompt_gives_alone(model, alone, draft, options):

@@ -87,6 +87,7 @@ def test_a_child_saves_none_of_its_parents_n_gram_counts(tiny, tmp_path):
     assert (tmp_path / "2").read_bytes() == (tmp_path / "0").read_bytes()
 
 
+@pytest.mark.slow
 def test_forks_at_any_moment_of_a_generation(tiny):
     llm, stop = LLM(tiny(), threads=3), threading.Event()
     expected = repr(llm.generate([6], **OPTIONS).tokens)

@@ -45,6 +45,7 @@ def encoded(monkeypatch):
     return views
 
 
+@pytest.mark.slow
 def test_threads_chunks_kernels_and_drafts(load, sampled, monkeypatch):
     reply, expected = ask(load(threads=1)).tokens, sampled[:]
     for options in {"threads": 3}, {"n_ubatch": 1}, {"n_ubatch": 37}, {"draft": "auto"}, {"draft": Guesser(reply)}:

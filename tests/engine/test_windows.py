@@ -37,6 +37,7 @@ class Follower(Oracle):
         return [(token ^ (index == self.wrong_at), 1) for index, token in enumerate(self.text[at : at + limit])]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("feature", FEATURES, ids=lambda feature: "+".join(feature))
 def test_drafting_and_chunking_change_no_token(tiny, feature):
     def generate(**settings):

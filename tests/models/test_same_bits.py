@@ -22,11 +22,13 @@ def expected(load):
     return load().logits(TOKENS)
 
 
+@pytest.mark.slow
 def test_threads_chunks_and_mapping(load, expected):
     for options in {"threads": 3}, {"threads": 24}, {"repack": False}, *({"n_ubatch": n} for n in (1, 7, 17, 100)):
         assert load(**options).logits(TOKENS).tobytes() == expected.tobytes(), options
 
 
+@pytest.mark.slow
 def test_kernel_sets(load, expected, monkeypatch):
     for kernel_set in _native.kernel_sets():
         monkeypatch.setenv("FORERUN_ISA", kernel_set)
@@ -46,6 +48,7 @@ def test_batch_mates_and_the_choice_of_outputs(load, expected):
     assert logits[second].tobytes() == expected[:1].tobytes()
 
 
+@pytest.mark.slow
 def test_drafts_that_are_wrong_at_each_place(load, sampled):
     plain = load().generate(TOKENS[:90], **SAMPLED).tokens
     rows = sampled[:]
@@ -63,6 +66,7 @@ def test_prefix_reuse(load, expected, sampled):
         assert sampled[-1] == expected[length - 1].tobytes()
 
 
+@pytest.mark.slow
 def test_a_saved_state_serves_its_prompt_and_what_follows(load, tmp_path):
     llm, prompt = load(), TOKENS[:150]
     reply = llm.generate(prompt, **SAMPLED).tokens
@@ -77,6 +81,7 @@ def test_a_saved_state_serves_its_prompt_and_what_follows(load, tmp_path):
         assert (out.timings.cache_n, out.tokens) == (reused, load().generate(text, **SAMPLED).tokens)
 
 
+@pytest.mark.slow
 def test_shifts(load):
     options = SAMPLED | {"max_tokens": 600, "context_shift": True, "n_keep": 5, "temperature": 9, "min_p": 0}
     plain = load(n_ctx=256).generate(TOKENS[:90], **options).tokens

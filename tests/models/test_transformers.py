@@ -75,6 +75,7 @@ def error(folder, model, runs=(on_cpu, on_reference), tokens=TOKENS):
     return max(np.abs(run(folder / "model.gguf") - expected).max() for run in runs) / np.abs(expected).max()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("case", CASES)
 def test_logits_match(tmp_path, case):
     family, config = CASES[case]

@@ -27,6 +27,7 @@ def their_logits(model, ids, pixels):
         return model(input_ids=ids, **pixels).logits[0].numpy()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("family", FAMILIES)
 def test_two_images_of_different_shapes(tmp_path, family, sampled):
     model, processor = make_sighted(tmp_path, family)

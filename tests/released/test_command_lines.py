@@ -53,6 +53,7 @@ def test_the_command_lines(refusal):
     assert [*filter(None, map(refusal, lines))] == []
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("command", "flags"), flags_by_command().items(), ids=flags_by_command())
 def test_the_flags(forerun, refusal, command, flags):
     assert forerun(*command.split(), "--help").returncode == 0

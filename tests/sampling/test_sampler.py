@@ -33,6 +33,7 @@ def frequencies(chances, draws=4000, **options):
     return np.bincount([sampler.sample(logits.copy()) for _ in range(draws)], minlength=len(chances)) / draws
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("options", "weights"),
     [

@@ -59,6 +59,7 @@ def outcome(server, prompt):
     return result["content"], result["completion_probabilities"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("family", ["llama", "qwen35"])
 def test_a_crowd_in_a_small_pool_gets_the_bytes_of_solo_runs(serve, tiny, family):
     model = tiny(num_hidden_layers=32) if family == "llama" else tiny(family)
@@ -130,6 +131,7 @@ def test_the_server_outlives_a_step_that_runs_out_of_memory(server, monkeypatch)
     assert server.ask("/completion", prompt=[5], n_predict=2)["stop"]
 
 
+@pytest.mark.slow
 def test_a_signal_lets_a_running_request_end(tiny, tmp_path):
     flags = "--port", "0", "--context-shift", "-c", "256", "-lcd", tmp_path / "learned"
     command = [sys.executable, "-m", "forerun", "serve", "-m", tiny(), *flags]

@@ -8,9 +8,10 @@ import threading
 from contextlib import contextmanager
 
 import pytest
-from forerun.server.run import Run
 from playwright.sync_api import expect, sync_playwright
 
+from forerun import TextDelta
+from forerun.api.generation import Generation
 from forerun.media.sources import Sources
 from tests.vision_checkpoints import data_url, picture, saved
 
@@ -168,16 +169,16 @@ def test_the_servers_reply_is_shown_with_its_speed_under_the_chosen_settings(pag
 
 
 def test_stop_ends_the_request_and_keeps_the_text(page, monkeypatch):
-    updates, left = Run.updates, threading.Event()
+    left = threading.Event()
 
-    async def stalling(run):
-        yield (await anext(updates(run)))._replace(text="So far")
+    async def stalling(_):
+        yield TextDelta("So far")
         try:
             await asyncio.Event().wait()
         finally:
             left.set()
 
-    monkeypatch.setattr(Run, "updates", stalling)
+    monkeypatch.setattr(Generation, "__aiter__", stalling)
     send(page, "Hello")
     expect(page.locator(".answer")).to_have_text("So far")
     button(page, "Stop").click()

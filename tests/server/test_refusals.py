@@ -187,6 +187,7 @@ def test_a_mistake_at_the_start_is_one_line(forerun, tiny):
             assert cause in done.stderr
 
 
+@pytest.mark.slow
 def test_schemathesis_finds_no_500(tiny, tmp_path):
     with serving(tiny(), "-n", 2, "-t", 1, "--metrics", "--slot-save-path", tmp_path) as server:
         schema = schemathesis.openapi.from_dict(server.get("/openapi.json").json())

@@ -86,6 +86,7 @@ def test_pieces_come_before_the_text_ends(build, unit):
     assert len(list(chunks)) > 900
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("unit", ["a", " ", "1", "\n", "!", "<s>"])
 @pytest.mark.parametrize("arguments", [bpe(pre="deepseek-llm"), bpe(pre="gpt-4o"), spm()], ids=["llm", "4o", "spm"])
 def test_a_long_run_of_one_thing_survives(build, arguments, unit):
