@@ -55,6 +55,10 @@ def test_piped_text_joins_a_raw_prompt_too(chat, typed):
     assert chat(*OK, "-no-cnv", "-p", "In short:").stdout == "notes\n\nIn short:ok [end of text]\n\n\n"
 
 
+def test_a_model_without_a_template_continues_a_text_in_a_script_too(forerun, tiny):
+    assert forerun("run", "-m", tiny(), *OK, "-p", "It is ").stdout == "It is ok [end of text]\n\n\n"
+
+
 def test_json_in_a_pipe_is_json_alone(forerun, chat, tiny):
     schema = "-j", '{"properties":{"river":{"enum":["Po"]}},"required":["river"]}'
     for done in chat("-st", *schema, "-p", "A river?"), forerun("run", "-m", tiny(), "-st", *schema, "-p", "A river?"):

@@ -111,11 +111,16 @@ def _choose_mode(args: argparse.Namespace, model: Model) -> Mode:
     usual = not model.template.is_default or bool(args.messages)
     conversation = usual if args.conversation is None else args.conversation
     templated = conversation and not (args.in_prefix or args.in_suffix or args.in_prefix_bos)
-    once = args.single_turn and bool(args.prompt or args.messages or args.image or args.piped)
+    once = args.piped or (args.single_turn and bool(args.prompt or args.messages or args.image))
     interactive = not once if conversation else args.interactive or args.interactive_first
     if model.runtime.source and interactive:
         raise InputError("an encoder-decoder model answers one prompt, and holds no conversation")
-    return Mode(conversation, templated, interactive, templated or (once and args.conversation is not False))
+    return Mode(
+        conversation,
+        templated,
+        interactive,
+        templated or (once and args.single_turn and args.conversation is not False),
+    )
 
 
 def _chat(
@@ -176,7 +181,7 @@ def _read_texts(args: argparse.Namespace) -> None:
     piped = None if takes_turns else piped_text()
     args.prompt = "\n\n".join(filter(None, (piped, flagged, words)))
     args.piped = piped is not None
-    args.single_turn |= args.piped or (bool(words) and not takes_turns)
+    args.single_turn |= bool(piped or words) and not takes_turns
 
 
 def _check(args: argparse.Namespace) -> None:
