@@ -9,6 +9,7 @@ from forerun.api.model import Model
 from tests.chat.families import template
 
 OK = "--grammar", 'root ::= "ok"'
+NO_TEMPLATE = "--override-kv", "tokenizer.chat_template=str:"
 
 
 @pytest.fixture
@@ -56,12 +57,15 @@ def test_piped_text_joins_a_raw_prompt_too(chat, typed):
 
 
 def test_a_model_without_a_template_continues_a_text_in_a_script_too(forerun, tiny):
-    assert forerun("run", "-m", tiny(), *OK, "-p", "It is ").stdout == "It is ok [end of text]\n\n\n"
+    assert forerun("run", "-m", tiny(), *NO_TEMPLATE, *OK, "-p", "It is ").stdout == "It is ok [end of text]\n\n\n"
 
 
 def test_json_in_a_pipe_is_json_alone(forerun, chat, tiny):
     schema = "-j", '{"properties":{"river":{"enum":["Po"]}},"required":["river"]}'
-    for done in chat("-st", *schema, "-p", "A river?"), forerun("run", "-m", tiny(), "-st", *schema, "-p", "A river?"):
+    for done in (
+        chat("-st", *schema, "-p", "A river?"),
+        forerun("run", tiny(), *NO_TEMPLATE, "-st", *schema, "-p", "A river?"),
+    ):
         assert json.loads(done.stdout) == {"river": "Po"}
 
 
