@@ -18,9 +18,8 @@ def resolved(given: Mapping[str, Any]) -> dict[str, Any]:
     return dict(with_defaults(LoadOptions, checked(LoadOptions, given)))
 
 
-def load(name: ModelName, given: Mapping[str, Any], **backend: Any) -> Runtime:
-    """`backend` sets the fields of `BackendOptions` that are for forerun's own tools, and so are no options."""
-    o = resolved(given)
+def load(name: ModelName, o: Mapping[str, Any], **backend: Any) -> Runtime:
+    """`o` comes from `resolved`. `backend` sets the fields of `BackendOptions` that only forerun's own tools use."""
     drafting = DraftOptions(
         o["draft"], o["draft_max"], o["draft_model"], o["lookup_cache_static"], o["lookup_cache_dynamic"]
     )

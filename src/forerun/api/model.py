@@ -12,7 +12,7 @@ from forerun.api.embeddings import Embeddings
 from forerun.api.generation import Generation
 from forerun.api.load_options import ModelName
 from forerun.api.loading import load, resolved
-from forerun.api.options import ChatOptions, GenerationOptions, answer_schema, template_variables
+from forerun.api.options import ChatOptions, GenerationOptions, Messages, answer_schema, template_variables
 from forerun.api.prompts import RawPrompt
 from forerun.api.requests import ChatRequest, EmbedRequest, GenerateRequest
 from forerun.api.session import Session
@@ -43,7 +43,7 @@ class Model:
             from forerun.chat.sandbox import SandboxedTemplate
 
             SandboxedTemplate(source)  # a mistake in it shows before the model loads
-        self.runtime = load(name, options, **backend)
+        self.runtime = load(name, self.options, **backend)
         self.tokenizer, self.n_ctx = self.runtime.tokenizer, self.runtime.n_ctx
         self.lora_scales = tuple(scale for _, scale in self.options["lora"])  # as they were loaded
         self.worker = Worker(self.runtime.engine, slots)
@@ -60,7 +60,7 @@ class Model:
         options = _filled(request.options)
         try:
             if isinstance(request, ChatRequest):
-                return self._chat(self.prepare_chat(request), options, request.owner)
+                return self._chat(self._prepared(request.messages, options), options, request.owner)
             sources = [one if isinstance(one, Session) else self.encode(one) for one in request.prompts]
             return self._generation(sources, options, request.owner, until=request.until)
         except ContextOverflowError as error:
@@ -69,14 +69,16 @@ class Model:
 
     def prepare_chat(self, request: ChatRequest) -> PreparedChat:
         """A conversation's prompt, without running it."""
-        options = _filled(request.options)
+        return self._prepared(request.messages, _filled(request.options))
+
+    def _prepared(self, messages: Messages, options: ChatOptions) -> PreparedChat:
         tools, choice = cast(list[Tool], options["tools"]), cast(Any, options["tool_choice"])
         if isinstance(choice, Mapping):
             name = choice["name"]
             if not (choice := next((tool for tool in tools if tool.name == name), None)):
                 raise InputError(f"tool_choice names {name!r:.80}, which is not among the tools", field="tool_choice")
         chat = Chat(
-            request.messages,
+            messages,
             tools,
             choice,
             parallel=options["parallel_tool_calls"],

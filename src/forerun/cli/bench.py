@@ -16,7 +16,7 @@ from typing import Any
 
 import numpy as np
 
-from forerun.api.loading import load
+from forerun.api.loading import load, resolved
 from forerun.cache.sequence import Sequence
 from forerun.cli.foreign import add_foreign_options
 from forerun.cli.loading import add_engine_options, plain_options
@@ -86,7 +86,7 @@ def _run_tests(args: argparse.Namespace) -> list[dict[str, Any]]:
     if not tests:
         raise InputError("there is nothing to measure: -p, -n and --rows are all 0")
     n_ctx = max(test.depth + test.size for test in tests)
-    runtime = load(args.model, plain_options(args, n_ctx), profile=args.profile)
+    runtime = load(args.model, resolved(plain_options(args, n_ctx)), profile=args.profile)
     limits = runtime.backend.measure_limits()
     for depth in dict.fromkeys(args.n_depth):
         _measure(runtime, [test for test in tests if test.depth == depth], args.repetitions)

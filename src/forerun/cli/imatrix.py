@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from forerun import hub
-from forerun.api.loading import load
+from forerun.api.loading import load, resolved
 from forerun.cli.foreign import add_foreign_options
 from forerun.cli.loading import add_engine_options, plain_options
 from forerun.cli.options import add_model_option, at_least, list_of
@@ -94,7 +94,7 @@ def _measure(model: GGUFFile, text: str, seen: Importance, args: argparse.Namesp
         if weight.name.startswith("blk.") or (is_output and args.process_output):
             seen.observe(weight.name, weight.shape, inputs, experts)
 
-    runtime = load(model.path, plain_options(args, args.ctx_size), observer=observe)
+    runtime = load(model.path, resolved(plain_options(args, args.ctx_size)), observer=observe)
     chunks = _chunks(runtime.tokenizer, text, args)
     log.info("imatrix: reading %d chunks of %d tokens", len(chunks), args.ctx_size)
     for chunk in chunks:

@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from forerun.api.loading import load
+from forerun.api.loading import load, resolved
 from forerun.cli.foreign import add_foreign_options
 from forerun.cli.loading import add_engine_options, plain_options
 from forerun.cli.options import add_model_option, at_least
@@ -155,7 +155,7 @@ def _text(args: argparse.Namespace) -> str:
 
 
 def _load(args: argparse.Namespace, n_ctx: int) -> Runtime:
-    return load(args.model, plain_options(args, n_ctx))
+    return load(args.model, resolved(plain_options(args, n_ctx)))
 
 
 def _limited(chunks: list[list[int]], args: argparse.Namespace) -> list[list[int]]:
