@@ -10,6 +10,10 @@ import transformers
 from safetensors.numpy import load_file, save_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 
+from tests.families import CONFIG, collect
+from tests.families.classic import GEMMA as GEMMA
+from tests.families.classic import HYBRID as HYBRID
+
 CONTROL_TOKENS = ["<|endoftext|>", "<|im_start|>", "<|im_end|>"]  # ids 0, 1 and 2
 CHATML = (
     "{% for message in messages %}<|im_start|>{{ message.role }}\n{{ message.content }}<|im_end|>\n{% endfor %}"
@@ -19,69 +23,7 @@ TEXT = (
     "Once upon a time there was a little engine that ran along the river, and then the other engines ran after it. "
     "The user asks a question, the assistant gives the answer, and the system says how. Hello there, hello world!"
 )
-CONFIG = {
-    "vocab_size": 320,
-    "hidden_size": 64,
-    "intermediate_size": 96,
-    "num_hidden_layers": 2,
-    "num_attention_heads": 4,
-    "num_key_value_heads": 2,
-    "max_position_embeddings": 512,
-    "rms_norm_eps": 1e-5,
-    "bos_token_id": 1,
-    "eos_token_id": 2,
-}
-
-
-WINDOW = {"sliding_window": 70}  # so that it starts and ends inside pages
-EXPERTS = {"num_experts": 8, "num_experts_per_tok": 3, "moe_intermediate_size": 32}
-MIXTRAL = {"num_local_experts": 4, "num_experts_per_tok": 2}
-HYBRID = {
-    "num_hidden_layers": 3,
-    "layer_types": ["linear_attention", "linear_attention", "full_attention"],
-    "head_dim": 32,
-    "linear_key_head_dim": 16,
-    "linear_value_head_dim": 16,
-    "linear_num_key_heads": 2,
-    "linear_num_value_heads": 6,
-    "rope_parameters": {"rope_theta": 1e4, "partial_rotary_factor": 0.25, "mrope_section": [2, 1, 1]},
-}
-GEMMA = WINDOW | {"head_dim": 32, "layer_types": ["sliding_attention", "full_attention"]}
-GEMMA4 = GEMMA | {"global_head_dim": 64, "vocab_size_per_layer_input": 320, "final_logit_softcapping": 5.0}
-OLD = {"intermediate_size": None, "num_key_value_heads": None, "rms_norm_eps": None}  # None leaves a setting out
-# Each family's model type in transformers, and how its settings differ from CONFIG.
-FAMILIES = {
-    "llama": ("llama", {}),
-    "mistral": ("mistral", WINDOW),
-    "mixtral": ("mixtral", MIXTRAL),
-    "qwen2": ("qwen2", {}),
-    "qwen3": ("qwen3", {"head_dim": 32}),  # wider than hidden_size / heads, as in its real models
-    "qwen3moe": ("qwen3_moe", EXPERTS | {"norm_topk_prob": True}),
-    "qwen35": ("qwen3_5_text", HYBRID),
-    "qwen35moe": ("qwen3_5_moe_text", HYBRID | EXPERTS | {"shared_expert_intermediate_size": 64}),
-    "gemma2": ("gemma2", GEMMA | {"query_pre_attn_scalar": 32, "attn_logit_softcapping": 3.0}),
-    "gemma3": ("gemma3_text", GEMMA | {"query_pre_attn_scalar": 32}),
-    "gemma4": (
-        "gemma4_text",
-        GEMMA4
-        | {"num_hidden_layers": 4, "layer_types": 2 * GEMMA["layer_types"], "num_kv_shared_layers": 2}
-        | {"hidden_size_per_layer_input": 32, "use_double_wide_mlp": True},
-    ),
-    "gemma4-moe": (
-        "gemma4_text",
-        GEMMA4
-        | {"enable_moe_block": True, "num_experts": 8, "top_k_experts": 3, "moe_intermediate_size": 32}
-        | {"hidden_size_per_layer_input": 0, "attention_k_eq_v": True, "num_global_key_value_heads": 1},
-    ),
-    "gpt-oss": ("gpt_oss", WINDOW | MIXTRAL | {"head_dim": 16, "max_position_embeddings": 131072}),
-    "phi3": ("phi3", {"pad_token_id": 0, "original_max_position_embeddings": 512}),
-    "gpt2": ("gpt2", OLD),
-    "starcoder": ("gpt_bigcode", OLD),
-    "gptneox": ("gpt_neox", OLD | {"intermediate_size": 96}),
-    "falcon": ("falcon", OLD),
-    "bloom": ("bloom", OLD | {"hidden_size": 96, "num_attention_heads": 6, "max_position_embeddings": None}),
-    "mpt": ("mpt", OLD | {"max_position_embeddings": None, "max_seq_len": 512, "attn_config": {"clip_qkv": 2.0}}),
-}
+FAMILIES = collect()
 # transformers lacks these, so their checkpoints are made from a Llama's. Baichuan's size decides its kind.
 REMOTE_CODE = {
     "baichuan": {"num_key_value_heads": 4, "num_hidden_layers": 32},
@@ -100,12 +42,13 @@ def make_checkpoint(folder: Path, family: str, **config_overrides):
         model = make_checkpoint(folder, "llama", **REMOTE_CODE[family] | config_overrides)
         _respell(folder, family)
         return model
-    kind, own = FAMILIES[family]
-    settings = {key: value for key, value in (CONFIG | own | config_overrides).items() if value is not None}
-    config = transformers.AutoConfig.for_model(kind, **copy.deepcopy(settings))
+    own = FAMILIES[family]
+    settings = {key: value for key, value in (CONFIG | own.settings | config_overrides).items() if value is not None}
+    config = transformers.AutoConfig.for_model(own.kind, **copy.deepcopy(settings))
     # The other implementations of attention leave out caps and sinks.
     model = transformers.AutoModelForCausalLM.from_config(config, attn_implementation="eager")
-    randomize(model).save_pretrained(folder)
+    own.prepare(randomize(model))
+    model.save_pretrained(folder)
     save_tokenizer(folder)
     return model.eval()
 

@@ -1,5 +1,7 @@
 """llama.cpp runs our files, and we run those of its converter."""
 
+import json
+import os
 import subprocess
 import sys
 
@@ -8,22 +10,11 @@ import pytest
 
 from forerun import LLM
 from forerun.convert import convert
-from tests.checkpoints import EVERY_FAMILY, TEXT, make_checkpoint
+from tests.checkpoints import FAMILIES, REMOTE_CODE, TEXT, make_checkpoint
+from tests.families import Family
 
-SCALED = {"factor": 4.0, "original_max_position_embeddings": 128}
-LLAMA3 = SCALED | {"rope_type": "llama3", "low_freq_factor": 1.0, "high_freq_factor": 4.0}
-LONG = {"rope_type": "longrope", "short_factor": [1] * 8, "long_factor": [*range(1, 9)]}
-OVERRIDES = {
-    "llama": {"attention_bias": True, "mlp_bias": True, "rope_parameters": LLAMA3},
-    "mistral": {"sliding_window": 512},  # llama.cpp ignores Mistral's window
-    "qwen2": {"rope_parameters": SCALED | {"rope_type": "yarn"}},
-    "qwen3": {"tie_word_embeddings": True, "rope_parameters": {"rope_type": "linear", "factor": 2.0}},
-    "gemma3": {"num_hidden_layers": 6, "layer_types": None},  # its converter assumes the usual pattern
-    "phi3": {"original_max_position_embeddings": 128, "rope_parameters": LONG},
-    "gpt-oss": {"rope_parameters": SCALED | {"rope_type": "yarn", "truncate": True}, "max_position_embeddings": 512},
-}
-# llama.cpp looks GELU up in a table of halves, and has its tanh form in place of the exact one.
-WITH_GELU = ("gemma", "gpt2", "starcoder", "gptneox", "falcon", "bloom", "mpt")
+EVERY_FAMILY = FAMILIES | dict.fromkeys(REMOTE_CODE, Family("llama"))
+IN_THE_TOOLS = [name for name, family in EVERY_FAMILY.items() if not family.newer or os.environ.get("LLAMA_CPP_NEWER")]
 
 # Its converter knows tokenizers by their fingerprints, and reads some settings under the names that real configs have.
 THEIR_CONVERTER = """
@@ -34,8 +25,7 @@ import conversion, gguf
 for folder in map(Path, sys.argv[2:]):
     config = json.loads((folder / "config.json").read_text())
     name = config["architectures"][0].replace("Mpt", "MPT")
-    real = {"GPT2LMHeadModel": {"n_ctx": 512}, "GPTNeoXForCausalLM": {"rotary_pct": 0.25}}
-    config |= (real | {"FalconForCausalLM": {"num_kv_heads": 1}}).get(name, {})
+    config |= json.loads((folder / "further.json").read_text())
     class Model(conversion.get_model_class(name)):
         model_arch = conversion.get_model_class(name).model_arch
         no_mtp = True
@@ -54,10 +44,12 @@ def last_logits(path):
 
 
 @pytest.fixture(scope="module")
-def folders(tmp_path_factory):
-    folders = {family: tmp_path_factory.mktemp("checkpoint") for family in EVERY_FAMILY}
+def folders(request, tmp_path_factory):
+    selected = (item.callspec.params["family"] for item in request.session.items if item.path == request.path)
+    folders = {family: tmp_path_factory.mktemp("checkpoint") for family in dict.fromkeys(selected)}
     for family, folder in folders.items():
-        make_checkpoint(folder, family, **OVERRIDES.get(family, {}))
+        make_checkpoint(folder, family, **EVERY_FAMILY[family].for_llama_cpp)
+        (folder / "further.json").write_text(json.dumps(EVERY_FAMILY[family].for_converter))
         convert(folder, folder / "ours.gguf", "F32")
     return folders
 
@@ -68,13 +60,13 @@ def converted_by_llama_cpp(llama_cpp_source, folders):
     return folders
 
 
-@pytest.mark.parametrize("family", EVERY_FAMILY)
+@pytest.mark.parametrize("family", IN_THE_TOOLS)
 def test_llama_cpp_gets_our_logits_from_our_file(llama_cpp, folders, family):
     path = folders[family] / "ours.gguf"
     options = "-c 512 -t 1 -ctk f32 -ctv f32 -fa off --no-warmup --save-logits --logits-output-dir"
     llama_cpp("debug", "-m", path, "-p", TEXT * 2, *options.split(), path.parent)
     theirs = np.fromfile(path.with_name("llamacpp-ours.bin"), np.float32)
-    tolerance = 3e-3 if family.startswith(WITH_GELU) else 1e-4
+    tolerance = 3e-3 if EVERY_FAMILY[family].gelu else 1e-4
     np.testing.assert_allclose(last_logits(path), theirs, atol=tolerance * np.abs(theirs).max(), rtol=0)
 
 

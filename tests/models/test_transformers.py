@@ -17,46 +17,16 @@ from forerun.graph.backend import BackendOptions
 from forerun.graph.batch import Batch, Limits
 from forerun.runner import Runner
 from tests.checkpoints import FAMILIES, make_checkpoint
+from tests.families.classic import LONG
 
 TOKENS = np.random.default_rng(0).integers(320, size=300).tolist()  # past one attention segment
 TOLERANCE = 1e-4
-STRETCHED = {"rope_theta": 10000.0, "factor": 4.0, "original_max_position_embeddings": 128}
-LONG = {
-    "rope_type": "longrope",
-    "partial_rotary_factor": 0.75,
-    "short_factor": [1] * 6,
-    "long_factor": [1, 2, 3, 4, 6, 9],
-}
-CASES = {family: (family, {}) for family in FAMILIES} | {
-    "tied": ("llama", {"tie_word_embeddings": True}),
-    "odd sizes": (
-        "llama",
-        {"hidden_size": 54, "intermediate_size": 77, "num_attention_heads": 3, "num_key_value_heads": 1},
-    ),
-    "linear rope": ("llama", {"rope_parameters": {"rope_type": "linear", "rope_theta": 10000.0, "factor": 2.0}}),
-    "llama3 rope": (
-        "llama",
-        {"rope_parameters": {"rope_type": "llama3", "low_freq_factor": 1.0, "high_freq_factor": 4.0, **STRETCHED}},
-    ),
-    "yarn rope": ("qwen2", {"rope_parameters": {"rope_type": "yarn", **STRETCHED}}),
-    "window of several segments": ("mistral", {"sliding_window": 280}),
-    "window of one token": ("mistral", {"sliding_window": 1}),
-    "irregular windows": (
-        "gemma2",
-        {"layer_types": ["full_attention", "sliding_attention"], "query_pre_attn_scalar": 9},
-    ),
-    "stretched full layers": ("gemma3", {"rope_scaling": {"rope_type": "linear", "factor": 8.0}}),
-    "long rope": ("phi3", {"original_max_position_embeddings": 128, "rope_parameters": LONG, "sliding_window": 99}),
-    "wide values": ("qwen35", {"linear_key_head_dim": 24, "linear_value_head_dim": 84, "linear_conv_kernel_dim": 3}),
-    "branches in turn": ("gptneox", {"use_parallel_residual": False}),
-    "two norms": ("falcon", {"new_decoder_architecture": True, "num_kv_heads": 2}),
-    "many key heads": ("starcoder", {"multi_query": False}),
-    "baichuan": ("baichuan", {}),  # with rope, it computes what Llama does
-}
+CASES = {name: (name, {}) for name in [*FAMILIES, "baichuan"]}  # with rope, Baichuan computes what Llama does
+CASES |= {f"{name}, {case}": (name, own) for name, family in FAMILIES.items() for case, own in family.variants.items()}
 
 
 def on_cpu(path):
-    return LLM(path, cache_type_k="f32", cache_type_v="f32").logits(TOKENS)
+    return LLM(path, n_ctx=512, cache_type_k="f32", cache_type_v="f32").logits(TOKENS)
 
 
 def on_reference(path):
