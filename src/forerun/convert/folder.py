@@ -39,6 +39,7 @@ TOKENIZER_FILES = (
     "chat_template.json",
 )
 PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json")
+HEADERS_ONLY = ".headers-only"  # marks a folder whose safetensors files end after their headers
 
 
 def holds_only_adapter(names: Collection[str]) -> bool:
@@ -103,7 +104,8 @@ class Weights:
         self.shapes: dict[str, tuple[int, ...]] = {}
         self.types: dict[str, str] = {}  # as safetensors names them
         self._homes: dict[str, Path] = {}
-        self._format = PyTorchFiles() if self.files[0].suffix == ".bin" else _Safetensors()
+        safetensors = _SafetensorsHeaders() if (folder / HEADERS_ONLY).exists() else _Safetensors()
+        self._format = PyTorchFiles() if self.files[0].suffix == ".bin" else safetensors
         for path in self.files:
             require(path)
             for name, (kind, shape) in self._format.contents(path).items():
@@ -117,10 +119,16 @@ class Weights:
             raise ModelError(f"tensor {name} has type {kind}; only F32, F16 and BF16 are converted")
 
     def read(self, name: str, start: int, stop: int) -> NDArray[np.float32]:
-        """Rows [start, stop) of a tensor of floats, or of bytes such as MXFP4's blocks."""
+        """Rows [start, stop) of a tensor of floats, or of bytes such as MXFP4's blocks. A scalar is one row."""
         if self.types[name] != "U8":
             self.check(name)
         return self._format.read(self._homes[name], name, slice(start, stop))
+
+    def integers(self, name: str) -> NDArray[np.uint64]:
+        """A short list of whole numbers, which floats would round."""
+        if self.types[name] != "I64" or len(self.shapes[name]) != 1 or not isinstance(self._format, _Safetensors):
+            raise ModelError(f"tensor {name} must be a list of type I64, in a safetensors file")
+        return self._format.rows(self._homes[name], name, slice(None)).astype(np.uint64)
 
 
 class _Safetensors:
@@ -133,6 +141,31 @@ class _Safetensors:
             raise ModelError(f"{path.name} is damaged or cut short: {error}") from error
 
     def read(self, path: Path, name: str, rows: slice) -> NDArray[np.float32]:
+        return np.asarray(self.rows(path, name, rows), dtype=np.float32)
+
+    def rows(self, path: Path, name: str, rows: slice) -> NDArray[Any]:
         # Mapped pages count as ours until the file is closed, so it is opened for each read.
         with safe_open(path, "numpy") as file:
-            return np.asarray(file.get_slice(name)[rows], dtype=np.float32)
+            tensor = file.get_slice(name)
+            return np.asarray(tensor[rows]) if tensor.get_shape() else np.atleast_1d(file.get_tensor(name))
+
+
+class _SafetensorsHeaders(_Safetensors):
+    """For checking a checkpoint before its weights are downloaded. Every value is 1."""
+
+    def __init__(self) -> None:
+        self._shapes: dict[str, tuple[int, ...]] = {}
+
+    def contents(self, path: Path) -> dict[str, tuple[str, tuple[int, ...]]]:
+        try:
+            entries = json.loads(path.read_bytes()[8:])
+            entries.pop("__metadata__", None)
+            contents = {name: (str(entry["dtype"]), tuple(entry["shape"])) for name, entry in entries.items()}
+            for name, (_, shape) in contents.items():
+                self._shapes[name] = np.broadcast_to(0, shape).shape
+        except (ValueError, TypeError, KeyError, AttributeError, RecursionError):
+            raise ModelError(f"{path.name} is damaged: it does not begin with a safetensors header") from None
+        return contents
+
+    def rows(self, path: Path, name: str, rows: slice) -> NDArray[Any]:
+        return np.broadcast_to(np.float32(1), self._shapes[name] or 1)[rows].copy()

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import gguf
+import numpy as np
 
 from forerun.convert.folder import Weights
 from forerun.convert.writing import PlannedTensor
@@ -44,7 +45,10 @@ def full_keys(architecture: str, metadata: Metadata) -> Metadata:
 
 def add_metadata(writer: gguf.GGUFWriter, metadata: Metadata) -> None:
     for key, value in full_keys(writer.arch, metadata).items():
-        writer.add_key_value(key, value, _VALUE_TYPES[type(value)])
+        if isinstance(value, np.ndarray):
+            writer.add_key_value(key, value.tolist(), gguf.GGUFValueType.ARRAY, gguf.GGUFValueType.UINT64)
+        else:
+            writer.add_key_value(key, value, _VALUE_TYPES[type(value)])
 
 
 def check_sizes(metadata: Metadata) -> Metadata:
