@@ -4,35 +4,69 @@ from pathlib import Path
 
 from gguf import PoolingType
 
-from forerun.convert.folder import read_json, read_value
+from forerun.convert.folder import Weights, read_json, read_value
+from forerun.convert.source_tensors import stored
 from forerun.errors import ModelError
+from forerun.models.lazy import LazyTensor
 
 MODULES = "modules.json"
 _MODES = {"mean": PoolingType.MEAN, "cls": PoolingType.CLS, "lasttoken": PoolingType.LAST}
+_DENSE_FILES = ("config.json", "model.safetensors")
+
+
+def module_files(folder: Path) -> list[str]:
+    """The names, within the folder, of what the modules after the model need."""
+    dense = [f"{path}/{name}" for path in _paths(folder, "Dense") for name in _DENSE_FILES]
+    return [*filter(None, [pooling_file(folder)]), *dense]
 
 
 def pooling_file(folder: Path) -> str | None:
     """The name, within the folder, of the pooling module's settings."""
-    modules = read_value(folder / MODULES) if (folder / MODULES).exists() else []
-    if not isinstance(modules, list) or not all(isinstance(module, dict) for module in modules):
-        raise ModelError(f"{MODULES} does not hold a list of modules")
-    paths = {str(module.get("type")).rpartition(".")[2]: str(module.get("path")) for module in modules}
-    if unknown := paths.keys() - {"Transformer", "Pooling", "Normalize"}:
-        raise ModelError(f"{MODULES} has a {min(unknown):.40} module, which a GGUF file cannot hold")
-    if (path := paths.get("Pooling")) and (Path(path).name != path or path == ".."):
-        raise ModelError(f"{MODULES} puts the pooling module in {path!r:.80}, which is not a folder beside it")
-    return path and f"{path}/config.json"
+    return next((f"{path}/config.json" for path in _paths(folder, "Pooling")), None)
 
 
 def read_pooling(folder: Path) -> PoolingType | None:
     if not (name := pooling_file(folder)):
         return None
-    if not (folder / name).exists():
-        raise ModelError(f"the checkpoint has no {name}")
-    settings = read_json(folder / name)
+    settings = read_json(_present(folder, name))
     flags = (key for key, value in settings.items() if key.startswith("pooling_mode_") and value)
     modes = settings.get("pooling_mode") or [flag.split("_", 2)[2] for flag in flags]
     mode = "+".join(map(str, modes)) if isinstance(modes, list) else str(modes)
     if (mode := mode.removesuffix("_tokens").removesuffix("_token")) not in _MODES:
         raise ModelError(f"{name}: the pooling {mode!r:.60} is not supported, only {', '.join(_MODES)}")
     return _MODES[mode]
+
+
+def read_dense_layers(folder: Path) -> list[LazyTensor]:
+    """The matrices that the pooled vector is multiplied by, in order."""
+    layers = []
+    for path in _paths(folder, "Dense"):
+        settings_file, weights_file = (_present(folder, f"{path}/{name}") for name in _DENSE_FILES)
+        settings, weights = read_json(settings_file), Weights(weights_file.parent)
+        linear = str(settings.get("activation_function")).endswith(".Identity") and not settings.get("use_residual")
+        if not linear or list(weights.shapes) != ["linear.weight"] or len(weights.shapes["linear.weight"]) != 2:
+            raise ModelError(f"the Dense module {path} must be one matrix, with no bias, activation or residual")
+        weights.check("linear.weight")
+        layers.append(stored(weights, "linear.weight"))
+    return layers
+
+
+def _paths(folder: Path, wanted: str) -> list[str]:
+    """The folders of the modules of one kind."""
+    modules = read_value(folder / MODULES) if (folder / MODULES).exists() else []
+    if not isinstance(modules, list) or not all(isinstance(module, dict) for module in modules):
+        raise ModelError(f"{MODULES} does not hold a list of modules")
+    kinds = [str(module.get("type")).rpartition(".")[2] for module in modules]
+    if unknown := set(kinds) - {"Transformer", "Pooling", "Dense", "Normalize"}:
+        raise ModelError(f"{MODULES} has a {min(unknown):.40} module, which a GGUF file cannot hold")
+    paths = [str(module.get("path")) for module, kind in zip(modules, kinds, strict=True) if kind == wanted]
+    for path in paths:
+        if Path(path).name != path or path in ("", ".."):
+            raise ModelError(f"{MODULES} puts the {wanted} module in {path!r:.80}, which is not a folder beside it")
+    return paths
+
+
+def _present(folder: Path, name: str) -> Path:
+    if not (folder / name).exists():
+        raise ModelError(f"the checkpoint has no {name}, which {MODULES} calls for")
+    return folder / name
