@@ -1,8 +1,11 @@
 """Tokenizers as transformers' own classes build and save them, against the GGUF file made from each."""
 
+import base64
 import io
 import json
+import re
 import unicodedata
+from itertools import pairwise
 
 import pytest
 import sentencepiece
@@ -10,8 +13,11 @@ import transformers
 from tokenizers import AddedToken, Tokenizer, models, pre_tokenizers, trainers
 
 from forerun.formats.gguf import GGUFFile
+from forerun.text import ChatTemplate
 from forerun.text import Tokenizer as GGUFTokenizer
+from forerun.text.pretokenizer import RULES, PreTokenizer
 from tests.checkpoints import TEXT
+from tests.text.vocabularies import reference_encoder
 
 SAMPLE = "Hello there,  the other\n\n\n     engines ran 1234 é\u0316e\u0301\u212b🦙<b> THE river's end "
 GEMMA_SPECIALS = ["<pad>", "<eos>", "<bos>", "<unk>", "<mask>"]
@@ -118,3 +124,84 @@ def test_sentencepieces_own_symbols_are_matched_whole(llama, forerun):
     ours, theirs = converted(llama, forerun), sentencepiece.SentencePieceProcessor(str(llama.path / "tokenizer.model"))
     ids = ours.encode("<start_of_turn>" + SAMPLE)
     assert (ids, ours.decode(ids)) == (theirs.encode("<start_of_turn>" + SAMPLE), SAMPLE)
+
+
+def test_mmbert_starts_a_word_at_every_space(llama, forerun):
+    theirs = gemma()
+    theirs.add_tokens([AddedToken(text, normalized=False) for text in ("\n", "\n\n", "\n\n\n", "▁▁")])
+    replace_tokenizer(llama, theirs)
+    metaspace = {"type": "Metaspace", "replacement": "▁", "prepend_scheme": "always", "split": True}
+    llama.edit("tokenizer.json", pre_tokenizer=metaspace)
+    ours, encode = converted(llama, forerun), reference_encoder(llama.path / "tokenizer.json")
+    assert ours.file.get("tokenizer.ggml.pre", str) == "mmbert"
+    for text in SAMPLE, " the\nother":
+        assert ours.encode(text, add_special=True) == encode(text)
+
+
+@pytest.mark.parametrize(("name", "rule"), [("tekken.json", "tekken"), ("tiktoken.model", "kimi-k2")])
+def test_ranked_tokens_are_joined_as_tiktoken_joins_them(llama, forerun, name, rule):
+    words = [word.encode() for word in re.findall(r" ?\w+", TEXT)[:40]]
+    parts = {word[start : start + size] for word in words for size in (2, 3, 4) for start in range(len(word) - size)}
+    ranked = [bytes([byte]) for byte in range(256)] + sorted(parts, key=lambda part: (len(part), part))[:130]
+    spelled, (pattern,) = [base64.b64encode(token).decode() for token in ranked], RULES[rule].patterns
+    for old in "tokenizer.json", "tokenizer_config.json":
+        (llama.path / old).unlink()
+    first = 3 * (rule == "tekken")
+    tekken = {
+        "config": {"pattern": pattern, "default_vocab_size": first + len(ranked), "default_num_special_tokens": first},
+        "vocab": [{"rank": rank, "token_bytes": token} for rank, token in enumerate([*spelled, "eHl6"])],
+        "special_tokens": [{"rank": rank, "token_str": text} for rank, text in enumerate(["<unk>", "<s>", "</s>"])],
+    }
+    lines = "".join(f"{token} {rank}\r\n" for rank, token in enumerate(spelled))
+    (llama.path / name).write_text(json.dumps(tekken) if first else lines)
+    llama.edit("config.json", vocab_size=400, bos_token_id=1, eos_token_id=2)
+    ours, ranks = converted(llama, forerun), {token: rank for rank, token in enumerate(ranked)}
+
+    def joined(word):
+        pieces = [word] if word in ranks else [bytes([byte]) for byte in word]
+        while pairs := [(ranks[a + b], at) for at, (a, b) in enumerate(pairwise(pieces)) if a + b in ranks]:
+            at = min(pairs)[1]
+            pieces[at : at + 2] = [pieces[at] + pieces[at + 1]]
+        return [first + ranks[piece] for piece in pieces]
+
+    text = SAMPLE + TEXT
+    expected = [token for word in PreTokenizer(RULES[rule])(text) for token in joined(word.encode())]
+    assert ours.encode(text, add_special=True) == [1] * bool(first) + expected
+    assert ours.file.get("tokenizer.ggml.pre", str) == rule
+    (llama.path / name).write_text("not a vocabulary")
+    assert name in forerun("convert", llama.path, "--outfile", llama.path / "other.gguf", "--vocab-only").stderr
+
+
+def test_listed_end_tokens_stop_llama_cpp_too(llama, forerun):
+    theirs = transformers.AutoTokenizer.from_pretrained(llama.path)
+    theirs.add_special_tokens({"extra_special_tokens": ["<|user|>", "<|observation|>"]})
+    replace_tokenizer(llama, theirs)
+    ends = theirs.convert_tokens_to_ids(["<|user|>", "<|observation|>"])
+    (llama.path / "generation_config.json").write_text(json.dumps({"eos_token_id": ends}))
+    ours = converted(llama, forerun)
+    assert [ours.eot, ours.eom] == ends
+    assert ours.end_of_generation >= {*ends}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "name",
+    [
+        "HuggingFaceTB/SmolLM3-3B",
+        "ibm-granite/granite-4.0-350m",
+        "allenai/OLMo-2-0425-1B-Instruct",
+        "EleutherAI/pythia-160m",
+    ],
+)
+def test_published_tokenizers_and_templates(llama, forerun, llama_cpp, name):
+    theirs = transformers.AutoTokenizer.from_pretrained(name)
+    replace_tokenizer(llama, theirs)
+    llama.edit("config.json", vocab_size=len(theirs))
+    ours, text = converted(llama, forerun), TEXT + " 12345 THE river's\n\n   end 🦙<think><|pad|><|endoftext|>"
+    assert ours.encode(text + SAMPLE, add_special=True) == theirs.encode(text + SAMPLE)
+    assert theirs.encode(text) == json.loads(llama_cpp("tokenize", "-m", llama.outfile, "-p", text, "--ids").stdout)
+    assert theirs.eos_token_id in ours.end_of_generation
+    if theirs.chat_template:
+        chat = [{"role": role, "content": f"I am the {role}."} for role in ("system", "user", "assistant", "user")]
+        expected = theirs.apply_chat_template(chat, add_generation_prompt=True, return_dict=False)
+        assert ChatTemplate.of(ours.file, ours).encode(chat) == expected

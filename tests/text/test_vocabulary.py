@@ -79,3 +79,17 @@ def test_the_fingerprint_follows_the_token_list(build):
 def test_a_bad_vocabulary_is_refused_with_the_cause(build, change, cause):
     with pytest.raises(ModelError, match=cause):
         build(bpe() | change)
+
+
+def test_every_end_token_that_a_file_lists_ends_a_reply(build):
+    tokenizer = build(bpe(control=["<s>", "</s>", "<|user|>", "<|eom|>", "<|eot|>"], eos_token_ids=[261, 9999]))
+    assert ends(tokenizer) == {"</s>", "<|user|>", "<|eot|>"}
+
+
+@pytest.mark.parametrize(("model", "rule"), [("llama", "gemma4"), ("gpt2", "granite-embed-multi-311m")])
+def test_a_splitting_rule_can_mean_bpe_on_characters(build, model, rule):
+    """Ollama's Gemma 4 has scores that only count its tokens, and calls its markup ordinary."""
+    arguments = spm(["▁", "a", "b", "▁a", "ab", "<|turn>"], merges=["a b", "▁ a"], model=model, pre=rule)
+    tokenizer = build(arguments)
+    assert [tokenizer.tokens[token] for token in tokenizer.encode("a ab<|turn>")] == ["a", "▁", "ab", "<|turn>"]
+    assert tokenizer.ids["<|turn>"] not in tokenizer.encode("<|turn>", parse_special=False)

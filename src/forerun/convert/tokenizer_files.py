@@ -10,6 +10,7 @@ from sentencepiece.sentencepiece_model_pb2 import ModelProto  # type: ignore[att
 
 from forerun.convert import encoder_files
 from forerun.convert.folder import read_json, read_text, require
+from forerun.convert.ranked_tokens import read_tekken, read_tiktoken
 from forerun.convert.tokenizer_json import TokenizerSpec, first_error, read_tokenizer_json
 from forerun.errors import ModelError
 from forerun.text.charsmap import is_valid_charsmap
@@ -48,6 +49,10 @@ def load_tokenizer(folder: Path, settings: dict[str, Any], usual_class: str) -> 
         return None
     if (folder / "vocab.json").exists():
         return _from_merges(folder, settings, usual_class)
+    if (path := folder / "tekken.json").exists():
+        return read_tekken(path)
+    if (path := folder / "tiktoken.model").exists():
+        return read_tiktoken(path)
     if (path := folder / "vocab.txt").exists():
         return encoder_files.from_word_list(path, settings, _spelled(encoder_files.BERT_SPECIALS, settings))
     if (path := folder / "spiece.model").exists():

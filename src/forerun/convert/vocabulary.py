@@ -2,6 +2,7 @@
 
 import logging
 import re
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -17,6 +18,7 @@ from forerun.errors import ModelError
 from forerun.models.checkpoint import Checkpoint
 from forerun.models.settings import Config
 from forerun.text.pretokenizer import identify_rule
+from forerun.text.vocabulary import END_SPELLINGS, END_TOKENS_KEY
 
 log = logging.getLogger(__name__)
 
@@ -49,6 +51,8 @@ def add_vocabulary(writer: GGUFWriter, folder: Path, config: Config, checkpoint:
         raise ModelError(f"the tokenizer has {count} tokens, but the model has room for {size}")
 
     added = _added_tokens(folder, settings, spec)
+    if spec and _starts_words_at_spaces(spec):  # its runs of spaces never match
+        added = {index: token for index, token in added.items() if token.text.strip("▁")}
     scored = not (byte_level or kind == "WordPiece")
     if scored and (beyond := sorted(added.keys() - tokens.keys())) != [*range(count, count + len(beyond))]:
         raise ModelError(f"added SentencePiece tokens must be numbered consecutively from {count}")
@@ -71,7 +75,21 @@ def add_vocabulary(writer: GGUFWriter, folder: Path, config: Config, checkpoint:
         writer.add_bool("tokenizer.ggml.clean_spaces", clean_spaces)
     named = {token.text: index for index, token in sorted((tokens | added).items(), reverse=True)}  # the first id wins
     add_special_tokens(writer, spec, settings, config, named, size)
+    _add_end_tokens(writer, folder, config, padded)
     add_chat_template(writer, folder, settings)
+
+
+def _add_end_tokens(writer: GGUFWriter, folder: Path, config: Config, tokens: list[_Token]) -> None:
+    """Where a checkpoint lists several, those that no engine knows by their spelling, such as GLM's `<|user|>`."""
+    sources = read_json(folder / "generation_config.json", optional=True), config, config.get("text_config")
+    lists = [source.get("eos_token_id") for source in sources if isinstance(source, Mapping)]
+    listed = next((one for one in lists if isinstance(one, list)), [])
+    known = [index for index in listed if type(index) is int and 0 <= index < len(tokens)]
+    ends = [one for one in known if tokens[one].type == TokenType.CONTROL and tokens[one].text not in END_SPELLINGS]
+    if ends:
+        writer.add_array(END_TOKENS_KEY, known)
+    for add, index in zip((writer.add_eom_token_id, writer.add_eot_token_id), reversed(ends), strict=False):
+        add(index)  # llama.cpp has only these two keys
 
 
 def _add_model(
@@ -85,6 +103,11 @@ def _add_model(
             return _add_unigram(writer, spec)
         case TokenizerSpec() if _is_byte_level(spec):
             return _add_byte_level(writer, spec)
+        case TokenizerSpec() if _starts_words_at_spaces(spec):
+            writer.add_tokenizer_model("gpt2")
+            writer.add_tokenizer_pre("mmbert")
+            _add_merges(writer, spec)
+            return _scored_by_merges(spec)
         case TokenizerSpec(kind="BPE", byte_fallback=True) if checkpoint.byte_fallback_model == "gemma4":
             return _add_merge_list(writer, spec)
         case _ if (folder / "tokenizer.model").exists():
@@ -95,13 +118,23 @@ def _add_model(
             raise ModelError(f"tokenizer.json holds a {spec.kind} model that is neither byte-level nor byte-fallback")
     raise ModelError(
         "the checkpoint has neither tokenizer.json nor tokenizer.model, nor vocab.json with merges.txt,"
-        " vocab.txt, spiece.model or sentencepiece.bpe.model"
+        " vocab.txt, spiece.model, sentencepiece.bpe.model, tekken.json or tiktoken.model"
     )
 
 
 def _is_byte_level(spec: TokenizerSpec) -> bool:
     has_step = any(step["type"] == "ByteLevel" for step in spec.pre_tokenizers)
     return spec.kind == "BPE" and not spec.byte_fallback and has_step
+
+
+def _starts_words_at_spaces(spec: TokenizerSpec) -> bool:
+    """As mmBERT does. Unlike SentencePiece, it never joins two spaces."""
+    match spec.pre_tokenizers:
+        case [{"type": "Metaspace", "prepend_scheme": "always", "split": True}]:
+            return (
+                spec.kind == "BPE" and spec.byte_fallback and any(one["type"] == "Replace" for one in spec.normalizers)
+            )
+    return False
 
 
 def _add_byte_level(writer: GGUFWriter, spec: TokenizerSpec) -> dict[int, _Token]:

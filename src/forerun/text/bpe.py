@@ -18,6 +18,10 @@ _LETTERS = [chr(0x100 + _INVISIBLE.index(byte) if byte in _INVISIBLE else byte) 
 _BYTES = {letter: bytes([byte]) for byte, letter in enumerate(_LETTERS)}
 
 
+def byte_spelling(data: bytes) -> str:
+    return data.decode("latin-1").translate(_LETTERS)
+
+
 def merge_pairs(merges: list[str]) -> list[tuple[str, str]]:
     # Of a repeated merge the library would keep the last rank, where the first counts.
     return [merge.partition(" ")[::2] for merge in dict.fromkeys(merges)]
@@ -40,7 +44,7 @@ class ByteLevelBpe:
 
     def encode_word(self, word: str) -> list[int | None]:
         ids, control = self._vocabulary.ids, self._vocabulary.control
-        spelling = word.encode().decode("latin-1").translate(_LETTERS)
+        spelling = byte_spelling(word.encode())
         symbols = [spelling] if self._rule.whole_words and spelling in ids else self._merge(spelling)
         tokens: list[int | None] = []
         for symbol in symbols:

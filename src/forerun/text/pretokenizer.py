@@ -38,6 +38,14 @@ _QWEN35 = rf"{_CONTRACTION}|{_LEAD}[\p{{L}}\p{{M}}]+|{_DIGIT}| ?[^\s\p{{L}}\p{{M
 _SEED = rf"{_CONTRACTION}|{_LEAD}\p{{L}}+|{_DIGIT}{{1}}| ?[^\s\p{{L}}\p{{N}}\r\n]+|{_SPACES}"
 _GPT4O = rf"{_cased_words(_CONTRACTION + '?')}|{_UP_TO_THREE}|{_SIGNS}[\r\n/]*|{_SPACES}"
 _TEKKEN = rf"{_cased_words()}|{_DIGIT}|{_SIGNS}[\r\n/]*|{_SPACES}"
+_THOUSANDS = r"\p{N}{1,3}(?=(?:\p{N}{3})*(?!\p{N}))|\p{N}{1,2}"  # groups of three, counted from the right
+_TEKKEN_THOUSANDS = _TEKKEN.replace(f"|{_DIGIT}|", f"|{_THOUSANDS}|")
+_YOUTU = (
+    "[\uac00-\ud7a3\u3131-\u318e]+"
+    "|[\uff01\u2026\u201c\u201d\u2018\u2019\u2014\uff1a\uff1b\uff0c\u3001-\u303f\ufe30-\ufe4f]+"
+    "|[\u3105-\u312f]+|[\u4e00-\u9fa5\u3040-\u309f\u30a0-\u30ff]+",
+    _GPT4O.replace(_UP_TO_THREE, _DIGIT),
+)
 _KIMI_WORDS = _cased_words(_CONTRACTION + "?", r"&&[^\p{Han}]")
 _KIMI = rf"[\p{{Han}}]+|{_KIMI_WORDS}|{_UP_TO_THREE}|{_SIGNS}[\r\n]*|{_SPACES}"
 _BLOOM = r" ?[^(\s|.,!?…。，、।۔،)]+"
@@ -71,14 +79,21 @@ _DEEPSEEK_V3 = (
 _FAMILIES = {
     "gpt-2 phi-2 mpt olmo jais roberta-bpe gigachat a.x-4.0 mellum modern-bert exaone4 trillion granite-docling"
     " jina-es jina-de jina-v1-en jina-v2-es jina-v2-de jina-v2-code": Rule((_GPT2,)),
-    "smollm starcoder refact command-r codeshell exaone minerva-7b": Rule((_DIGIT, _GPT2)),
-    "llama-bpe llama3 llama-v3 falcon3 falcon-h1 midm-2.0 lfm2": Rule((_LLAMA3,), whole_words=True, add_bos=True),
-    "smaug-bpe dbrx glm4 chatglm-bpe": Rule((_LLAMA3,)),
-    "qwen2 deepseek-r1-qwen stablelm2 megrez kormo hunyuan solar-open grok-2": Rule((_QWEN2,)),
+    "smollm starcoder refact command-r codeshell exaone minerva-7b mellum2": Rule((_DIGIT, _GPT2)),
+    "llama-bpe llama3 llama-v3 falcon3 falcon-h1 midm-2.0 lfm2 jina-v5-nano": Rule(
+        (_LLAMA3,), whole_words=True, add_bos=True
+    ),
+    "smaug-bpe dbrx chatglm-bpe": Rule((_LLAMA3,)),
+    "glm4 glm5": Rule((_LLAMA3,), whole_words=True),
+    "minicpm5": Rule((_UP_TO_THREE, _LLAMA3.replace(_UP_TO_THREE, _DIGITS)), whole_words=True),
+    "qwen2 deepseek-r1-qwen stablelm2 megrez kormo hunyuan solar-open grok-2 f2llmv2 domyn-edge": Rule((_QWEN2,)),
     "qwen35": Rule((_QWEN35,)),
     "seed-coder": Rule((_SEED,)),
-    "gpt-4o llama4 kanana2 minimax-m2": Rule((_GPT4O,)),
-    "tekken pixtral": Rule((_TEKKEN,), whole_words=True, add_bos=True),
+    "gpt-4o llama4 kanana2 minimax-m2 talkie": Rule((_GPT4O,)),
+    "granite-embed-multi-97m": Rule((_GPT4O,), whole_words=True),
+    "youtu": Rule(_YOUTU, whole_words=True),
+    "tekken pixtral nemotron-3.5-embed": Rule((_TEKKEN,), whole_words=True, add_bos=True),
+    "tekken-num3": Rule((_TEKKEN_THOUSANDS,), whole_words=True, add_bos=True),
     "kimi-k2": Rule((_KIMI,)),
     "bloom poro-chat gpt3-finnish": Rule((_BLOOM,)),
     "viking": Rule((_BLOOM, _DIGIT)),
@@ -90,10 +105,11 @@ _FAMILIES = {
 }
 RULES = {name: rule for names, rule in _FAMILIES.items() for name in names.split()}
 # Their checkpoints normalize to NFC, which most GGUF files do not record.
-RULES_WITH_NFC = frozenset(("qwen2", "qwen35", "deepseek-r1-qwen", "mpt", "olmo", "command-r"))
+RULES_WITH_NFC = frozenset(("qwen2", "qwen35", "deepseek-r1-qwen", "mpt", "olmo", "command-r", "modern-bert"))
 
 # Checkpoints whose own steps differ a little from the rule that GGUF files name for them.
 _NEAR_MATCHES = {
+    (_GPT4O,): "gpt-4o",  # even if it takes words whole: many builds of llama.cpp lack the name of that variant
     (_PUNCTUATION, _GPT2, _DIGITS, _THREE): "falcon",
     (*_DEEPSEEK_LLM, _DIGIT): "deepseek-llm",
     (_BLOOM.replace("|.", "|[.").replace(")]+", "])]+"),): "bloom",
@@ -124,10 +140,10 @@ def identify_rule(normalizers: list[Step], steps: list[Step], *, whole_words: bo
             raise ModelError(f"tokenizer.json has a normalizer that is not supported: {json.dumps(step):.200}")
     patterns = tuple(pattern for step in steps for pattern in _patterns(step))
     if any(step.get("type") == "ByteLevel" for step in steps):
-        if names := [name for name, rule in RULES.items() if rule.patterns == patterns]:
-            return next((name for name in names if RULES[name].whole_words == whole_words), names[0])
         if patterns in _NEAR_MATCHES:
             return _NEAR_MATCHES[patterns]
+        if names := [name for name, rule in RULES.items() if rule.patterns == patterns]:
+            return next((name for name in names if RULES[name].whole_words == whole_words), names[0])
     raise ModelError(f"tokenizer.json has an unknown rule for splitting words: {json.dumps(steps):.400}")
 
 

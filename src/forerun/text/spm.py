@@ -11,6 +11,8 @@ from forerun.text.library import bpe_encoder
 from forerun.text.vocabulary import Vocabulary
 
 _BYTES = {f"<0x{byte:02X}>": bytes([byte]) for byte in range(256)}
+_LINE_STARTS = re.compile(r"(?<![^\n])(?=[^▁\n])")
+_METASPACE_WORDS = re.compile(r"\n+|▁[^▁\n]*")
 UNKNOWN_PIECE = " unknown"  # no token that text can reach holds a plain space
 UNREACHABLE = re.compile(r"[ \0\ud800-\udfff]|\A\Z")
 
@@ -76,6 +78,13 @@ class MergeListBpe(_CharacterBpe):
             return bpe_encoder(ids, merge_pairs(self._merges), byte_fallback=True)
         except ValueError as error:
             raise ModelError(f"{self._vocabulary.file.path}: the merges are not valid: {error!s:.200}") from None
+
+
+class MetaspaceBpe(MergeListBpe):
+    """The splitting rule `mmbert`: every space starts a word, and a line that lacks a leading space gains one."""
+
+    def words(self, text: str) -> list[str]:
+        return _METASPACE_WORDS.findall(_LINE_STARTS.sub("▁", text.replace(" ", "▁")))
 
 
 class SentencePieceBpe(_CharacterBpe):

@@ -15,7 +15,7 @@ from forerun.text.bpe import ByteLevelBpe
 from forerun.text.normalization import nfc
 from forerun.text.pretokenizer import RULES_WITH_NFC
 from forerun.text.specials import SpecialSplitter
-from forerun.text.spm import MergeListBpe, SentencePieceBpe
+from forerun.text.spm import MergeListBpe, MetaspaceBpe, SentencePieceBpe
 from forerun.text.unigram import Unigram
 from forerun.text.vocabulary import Vocabulary
 from forerun.text.wordpiece import WordPiece
@@ -47,6 +47,7 @@ _ALGORITHMS: dict[str, Callable[[Vocabulary], _Algorithm]] = {
     "llama": SentencePieceBpe,
     "gpt2": ByteLevelBpe,
     "gemma4": MergeListBpe,
+    "mmbert": MetaspaceBpe,
     "bert": WordPiece,
     "t5": Unigram,
 }

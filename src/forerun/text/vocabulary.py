@@ -21,9 +21,13 @@ _DEFAULT_IDS = {
     "llama": {"unknown": 0, "bos": 1, "eos": 2},
     "gpt2": {"bos": 11, "eos": 11},
     "gemma4": {},
+    "mmbert": {},
     "bert": {"padding": 0, "unknown": 100, "bos": 101, "seperator": 102, "mask": 103},
     "t5": {"padding": 0, "eos": 1, "unknown": 2},
 }
+
+# These splitting rules mean BPE on characters, though their files name `gpt2` as the model, or Ollama's `llama`.
+_MODEL_OF_RULE = {"gemma4": "gemma4", "granite-embed-multi-311m": "gemma4", "mmbert": "mmbert"}
 
 # An id that the file leaves out goes to the first of these spellings that the vocabulary has.
 _USUAL_SPELLINGS = {
@@ -38,10 +42,14 @@ _USUAL_SPELLINGS = {
     "fim_sep": "<|file_sep|>",
 }
 
-_END_SPELLINGS = (
+END_SPELLINGS = (
     _USUAL_SPELLINGS["eot"]
-    + " <|eom_id|> </s> <eos> <turn|> <|tool_response> <|return|> <|call|> <|calls|> <|flush|> [EOS]"
-)
+    + " <|eom_id|> <|eot|> </s> <eos> <turn|> <|tool_response> <|return|> <|call|> <|calls|> <|flush|> [EOS]"
+).split()
+END_TOKENS_KEY = "tokenizer.ggml.eos_token_ids"  # Ollama's, for a model that has several
+
+# Ollama's files call some of these ordinary tokens, which a template could not write and a user's text could.
+_CONTROL_SPELLINGS = ("<start_of_turn>", "<start_of_image>", "<end_of_image>", "<|turn>")
 
 # The Harmony format divides a reply into channels with these. Without them, reasoning would run into the answer.
 _CHANNEL_MARKUP = ("<|start|>", "<|channel|>", "<|constrain|>", "<|message|>", "<|end|>")
@@ -56,16 +64,23 @@ class Vocabulary:
         if self.model not in _DEFAULT_IDS:
             known = ", ".join(_DEFAULT_IDS)
             raise ModelError(f"{file.path}: the tokenizer model {self.model!r:.40} is not supported, only {known}")
+        self.model = _MODEL_OF_RULE.get(file.get("tokenizer.ggml.pre", str, ""), self.model)
         self.tokens = self.strings("tokenizer.ggml.tokens")
         if not self.tokens:
             raise ModelError(f"{file.path}: the vocabulary is empty")
         self.ids = dict(zip(self.tokens, range(len(self)), strict=True))
         self.types = self.per_token("tokenizer.ggml.token_type", TokenType.NORMAL).astype(np.int32)
+        self.types[[self.ids[spelling] for spelling in _CONTROL_SPELLINGS if spelling in self.ids]] = TokenType.CONTROL
 
         self.bos, self.eos, self.eot, self.eom = map(self._special_id, ("bos", "eos", "eot", "eom"))
         self.unk, self.sep, self.pad, self.mask = map(self._special_id, ("unknown", "seperator", "padding", "mask"))
         self.fim_pre, self.fim_suf, self.fim_mid = map(self._special_id, ("fim_pre", "fim_suf", "fim_mid"))
         self.fim_pad, self.fim_rep, self.fim_sep = map(self._special_id, ("fim_pad", "fim_rep", "fim_sep"))
+        listed = file.get(END_TOKENS_KEY, np.ndarray, np.empty(0)).tolist()
+        # Those that the file itself names, where the rest are known by their spelling.
+        self.stated_ends = frozenset(
+            token for token in (self.eos, *listed) if type(token) is int and 0 <= token < len(self)
+        )
         self.end_of_generation = self._end_tokens()
         markup = {self.ids[spelling] for spelling in _CHANNEL_MARKUP if spelling in self.ids}
         self.markup = frozenset(markup - self.end_of_generation)
@@ -111,11 +126,11 @@ class Vocabulary:
         return default if default is not None and default < len(self) else None
 
     def _end_tokens(self) -> frozenset[int]:
-        spelled = {spelling: self.ids[spelling] for spelling in _END_SPELLINGS.split() if spelling in self.ids}
+        spelled = {spelling: self.ids[spelling] for spelling in END_SPELLINGS if spelling in self.ids}
         if spelled.keys() & {"<eos>", "<|tool_response>"} and spelled.get("</s>") != self.eos:
             spelled.pop("</s>", None)  # beside these it is an HTML tag
         self.types[list(spelled.values())] = TokenType.CONTROL
-        named = (self.eos, self.eot, self.eom, self.fim_pad, self.fim_rep, self.fim_sep)
+        named = (*self.stated_ends, self.eot, self.eom, self.fim_pad, self.fim_rep, self.fim_sep)
         ends = {*spelled.values(), *(token for token in named if token is not None)}
         # In these chat formats the token ends only one part of a reply.
         has_calls = spelled.keys() & {"<|call|>", "<|calls|>"} and spelled.keys() & {"<|return|>", "<|flush|>"}
