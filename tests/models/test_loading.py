@@ -20,6 +20,15 @@ from tests.edited_models import edited
         ({"llama.embedding_length": None}, {}, "llama.embedding_length is missing"),
         ({"llama.rope.dimension_count": 64}, {}, "rope cannot turn 64"),
         ({"llama.rope.scaling.type": "spiral"}, {}, "unknown rope scaling 'spiral'"),
+        ({"llama.swiglu_clamp": 7.0}, {}, r"key 'llama.swiglu_clamp' \(set to 7.0\) may change the result"),
+        ({"llama.residual_scale": 0.5}, {}, "key 'llama.residual_scale'"),
+        ({"llama.attention.rope_pattern": [True, False]}, {}, "key 'llama.attention.rope_pattern'"),
+        ({"llama.embedding_length_out": 32}, {}, "key 'llama.embedding_length_out'"),
+        ({"llama.rope.scaling.type": "yarn", "llama.rope.scaling.yarn_ext_factor": 0.5}, {}, "yarn_ext_factor"),
+        ({"llama.a\nb": "c\nd", "llama.e": 1}, {}, r"^[^\n]*, like 1 more, may change the result[^\n]*$"),
+        ({"prism.hadamard.version": 1}, {}, "key 'prism.hadamard.version' changes the arithmetic"),
+        ({}, {"blk.1.attn_q_norm.weight": np.ones(16)}, "tensor 'blk.1.attn_q_norm.weight' may change the result"),
+        ({}, {"blk.2.attn_norm.weight": np.ones(64)}, "tensor 'blk.2.attn_norm.weight' may change"),
         ({}, {"blk.1.ffn_up.weight": None}, "tensor blk.1.ffn_up.weight is missing"),
         ({}, {"blk.0.attn_k.weight": np.ones((5, 64))}, r"attn_k.weight has shape \(5, 64\)"),
         ({}, dict.fromkeys(["token_embd.weight", "output.weight"], np.ones((9, 64))), "vocabulary has 320 tokens"),
@@ -33,6 +42,17 @@ def test_a_damaged_model_is_refused_by_cause(tiny, tmp_path, keys, tensors, caus
 def test_bundled_vision_tensors_are_skipped_with_a_word(tiny, tmp_path, caplog):
     llm = LLM(edited(tiny(), tmp_path / "m.gguf", tensors={"v.blk.0.attn_q.weight": np.ones((4, 4))}))
     assert "v.blk.0.attn_q.weight" in caplog.text
+    assert np.array_equal(llm.logits([5, 6]), LLM(tiny()).logits([5, 6]))
+
+
+def test_what_cannot_change_the_result_is_skipped_quietly(tiny, tmp_path, caplog):
+    keys = {"tensor_data_layout": "Meta AI original pth", "expert_count": 0, "expert_used_count": 0}
+    keys |= {"attention.causal": True, "attention.rope_pattern": [True, True], "embedding_scale": 1.0}
+    keys |= {"rope.scaling.finetuned": True, "rope.scaling.yarn_beta_fast": 8.0, "rope.freq_base_swa": 5.0}
+    keys |= {"attention.layer_norm_epsilon": 0.5, "quantize.imatrix.file": "imatrix.dat", "embedding_length_out": 64}
+    keys = {f"llama.{key}": value for key, value in keys.items()} | {"publisher.note": "anything"}
+    llm = LLM(edited(tiny(), tmp_path / "m.gguf", keys, {"blk.0.attn_q.input_scale": [0.25]}))
+    assert not caplog.text
     assert np.array_equal(llm.logits([5, 6]), LLM(tiny()).logits([5, 6]))
 
 

@@ -84,7 +84,7 @@ def _trace(architecture: str, checkpoint: Checkpoint, tensors: Mapping[str, Lazy
     model = architectures()[architecture](PlannedFile(architecture, checkpoint.metadata(), tensors))
     parameters = model.parameters
     parameters.tensor(_EMBEDDING, checkpoint.settings.count("vocab_size"), model.width)
-    model.trace()
+    model.check_keys(model.trace())
     # A file may do without these, but a checkpoint that has lost one is damaged.
     wanted = [] if checkpoint.tied else [_OUTPUT]
     biased = {name.split(".")[2] for name in tensors if re.fullmatch(r"blk\.\d+\.\w+\.bias", name)}

@@ -29,6 +29,11 @@ def supply_defaults(file: "GGUFFile", values: Mapping[str, float]) -> None:
         file.metadata.setdefault(f"{file.architecture}.{key}", value)
 
 
+def rename_key(file: "GGUFFile", old: str, new: str) -> None:
+    if (value := file.metadata.pop(f"{file.architecture}.{old}", None)) is not None:
+        supply_defaults(file, {new: value})
+
+
 def rename_tensors(file: "GGUFFile", old_ending: str, new_ending: str) -> None:
     for name in [name for name in file.tensors if name.endswith(old_ending)]:
         file.tensors.setdefault(name.removesuffix(old_ending) + new_ending, file.tensors.pop(name))

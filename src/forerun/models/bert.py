@@ -81,6 +81,9 @@ class BertCheckpoint(GptStyleCheckpoint):
 class Bert(GptStyle):
     checkpoint = BertCheckpoint
     activation = Function("exact_gelu")
+    causal = False
+    harmless_keys = ("classifier.relu",)  # of a head that the file lacks
+    neutral_keys = {"attention.causal": (False,)}
 
     def forward(self) -> Op:
         x = self.embed()
@@ -98,9 +101,6 @@ class Bert(GptStyle):
             relu = self.parameters.flag("classifier.relu", False)
             x = ops.Apply(self._head("cls", x), Function("relu") if relu else Function("soft_cap", 1))  # tanh
         return self._head("cls.output", x) if "cls.output.weight" in self.parameters else x
-
-    def store(self, block: Block, key: Op, value: Op) -> ops.Cells:
-        return ops.Cells(super().store(block, key, value).key, value, block.head_size, kept=False)
 
     def rotation(self, block: Block) -> Rotation | None:
         self.parameters.tensor("position_embd.weight", None, self.width)

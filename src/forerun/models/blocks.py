@@ -3,10 +3,10 @@
 As it stands, `Architecture` is Llama. A family overrides what differs.
 """
 
+import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from functools import cached_property
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import numpy as np
 
@@ -17,6 +17,7 @@ from forerun.graph.program import Program, trace
 from forerun.models.adapters import control_vectors, loras
 from forerun.models.adjustments import Adjustments
 from forerun.models.checkpoint import Checkpoint
+from forerun.models.harmless import HARMLESS_KEYS, HARMLESS_TENSORS, NEUTRAL_KEYS
 from forerun.models.parameters import Parameters
 from forerun.models.quant_mix import QuantMix
 from forerun.models.rope import Sections, alibi_slopes, rotation, with_parts
@@ -47,6 +48,10 @@ class Architecture:
     truncate_yarn = True
     rope_sections: Sections = None  # how rope's pairs are shared out among the parts of a position
     quant_mix = QuantMix()
+    # What a file may hold although nothing reads it. A family's entries add to those of its bases.
+    harmless_keys: ClassVar[tuple[str, ...]] = HARMLESS_KEYS
+    neutral_keys: ClassVar[Mapping[str, tuple[object, ...]]] = NEUTRAL_KEYS  # harmless with one of these values
+    harmless_tensors: ClassVar[tuple[str, ...]] = HARMLESS_TENSORS
 
     @staticmethod
     def standardize(file: GGUFFile) -> None:
@@ -71,15 +76,36 @@ class Architecture:
         self.epsilon = parameters.number(f"attention.layer_norm{'' if self.checkpoint.layer_norm else '_rms'}_epsilon")
         self.table = parameters.tensor("token_embd.weight", None, self.width)
         self._n_ctx = n_ctx or self.context_length
+        self._rotations: dict[float, Rotation] = {}  # by the windowed layers' own base, or 0
         self._adapters = loras(adjustments, file.architecture)
         self._control_vectors = control_vectors(adjustments, self.layers, self.width)
 
     def program(self) -> Program:
+        """The traced model, provided that it accounts for all of the file."""
         program = self.trace()
-        self.parameters.report_unused()
+        self.check_keys(program)
+        blocks = self.parameters.size("block_count")
+        for name in self.parameters.unused:  # the layers that predict further tokens
+            if (found := re.match(r"blk\.(\d{1,8})\.", name)) and self.layers <= int(found[1]) < blocks:
+                self.parameters.ignore(name)
+        self.parameters.check_tensors(name for names in self._declared("harmless_tensors") for name in names)
         for adapter in self._adapters:
             adapter.check_all_used()
         return program
+
+    def check_keys(self, program: Program) -> None:
+        """Refuses a key that tracing did not read, unless it cannot matter."""
+        parameters = self.parameters
+        if not any(isinstance(op, ops.Route) for op in program.ops):
+            parameters.ignore_keys("expert_[!c]*", "norm_top_k_prob")
+        if not any(isinstance(op, ops.Attention) and op.window for op in program.ops):
+            parameters.ignore_keys("*_swa", "attention.sliding_window_pattern")
+        if not parameters.was_read("rope.freq_base"):  # no layer has rope, or only windowed ones with their own
+            parameters.ignore_keys("rope.*")
+            parameters.ignore_tensors("rope_*.weight")
+        parameters.assume("embedding_length_out", 0, self.width)
+        neutral = {key: values for keys in self._declared("neutral_keys") for key, values in keys.items()}
+        parameters.check_keys((key for keys in self._declared("harmless_keys") for key in keys), neutral)
 
     def trace(self) -> Program:
         hidden = self.forward()
@@ -140,13 +166,18 @@ class Architecture:
         return self.linears(block, x, "attn_qkv", {"attn_q": query_width, "attn_k": width, "attn_v": width})
 
     def store(self, block: Block, key: Op, value: Op) -> ops.Cells:
-        return ops.Cells(self._place(block, "attn_k_norm", key), value, block.head_size)
+        return ops.Cells(self._place(block, "attn_k_norm", key), value, block.head_size, kept=self.causal)
 
     def attend(self, block: Block, query: Op, cells: ops.Cells, sinks: Floats | None = None) -> Op:
         query = self._place(block, "attn_q_norm", query)
         slopes = alibi_slopes(self.heads, self.alibi_bias) if self.alibi_bias else None
         cap = self.parameters.number("attn_logit_softcapping", 0.0)
         return ops.Attention(query, cells, self.attention_scale, block.window, cap, slopes, sinks)
+
+    @property
+    def causal(self) -> bool:
+        """False where every token sees all others. Such a model only makes embeddings."""
+        return self.parameters.flag("attention.causal", True)
 
     @property
     def attention_scale(self) -> float:
@@ -159,7 +190,16 @@ class Architecture:
 
     def rotation(self, block: Block) -> Rotation | None:
         """None for a model without rope."""
-        return None if self.alibi_bias else self._rotation
+        if self.alibi_bias:
+            return None
+        base = self.parameters.number("rope.freq_base_swa", 0.0) if block.window else 0.0
+        if base not in self._rotations:  # left until a tensor has borne out the head size
+            interleaved, truncate = self.checkpoint.interleave_rope, self.truncate_yarn
+            turns = rotation(
+                self.parameters, self.head_size, self._n_ctx, interleaved=interleaved, truncate=truncate, base=base
+            )
+            self._rotations[base] = with_parts(self.parameters, turns, self.rope_sections)
+        return self._rotations[base]
 
     def feed_forward(self, block: Block, x: Op) -> Op:
         return (
@@ -196,21 +236,16 @@ class Architecture:
             gate, up = (product(name, x, self.width, hidden) for name in ("gate", "up"))
         return ops.Blend(product("down", ops.Gated(gate, up, self.activation), hidden, self.width), route)
 
+    @classmethod
+    def _declared(cls, name: str) -> list[Any]:
+        return [vars(base)[name] for base in reversed(cls.__mro__) if name in vars(base)]
+
     def _place(self, block: Block, norm: str, heads: Op) -> Op:
         """Readies queries or keys."""
         if self.head_norms:
             heads = self.norm(f"{block}.{norm}", heads, block.head_size)
         turns = self.rotation(block)
         return ops.Rope(heads, block.head_size, turns) if turns else heads
-
-    @cached_property
-    def _rotation(self) -> Rotation:
-        """Left until a tensor has borne out the head size."""
-        interleaved = self.checkpoint.interleave_rope
-        turns = rotation(
-            self.parameters, self.head_size, self._n_ctx, interleaved=interleaved, truncate=self.truncate_yarn
-        )
-        return with_parts(self.parameters, turns, self.rope_sections)
 
     def blocks(self) -> Iterator[Block]:
         parameters = self.parameters

@@ -2,7 +2,7 @@
 
 from typing import ClassVar
 
-from forerun.formats.dialects import supply_defaults
+from forerun.formats.dialects import rename_key, supply_defaults
 from forerun.formats.gguf import GGUFFile
 from forerun.graph.ops import Rotation
 from forerun.models.blocks import Block
@@ -38,10 +38,13 @@ class Gemma3(Gemma2):
     head_norms = True
     window_period = 6
     largest_layers = 62
+    harmless_keys: ClassVar[tuple[str, ...]] = ("rope.global.freq_base", "rope.local.freq_base")  # restated below
     _window_rotation: Rotation | None = None
 
     @staticmethod
     def standardize(file: GGUFFile) -> None:
+        for old, new in ("beta_fast", "beta_fast"), ("beta_slow", "beta_slow"), ("extrapolation_factor", "ext_factor"):
+            rename_key(file, f"rope.scaling.{old}", f"rope.scaling.yarn_{new}")
         if "gemma3.rope.freq_base" in file.metadata and not file.metadata.keys() & _SIGNS_OF_OLLAMA:
             return
         bases = {

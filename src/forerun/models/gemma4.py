@@ -17,6 +17,7 @@ from forerun.models.gemma4_checkpoint import Gemma4Checkpoint
 class Gemma4(Gemma3):
     checkpoint = Gemma4Checkpoint
     attention_scale = 1.0
+    harmless_keys = ("attention.scale",)  # from a setting of Gemma 3 that a config may keep, and the model does not use
 
     @staticmethod
     def standardize(file: GGUFFile) -> None:
@@ -47,7 +48,7 @@ class Gemma4(Gemma3):
         if block.index >= self.layers - self.parameters.count("attention.shared_kv_layers") and kind in self._stored:
             query = self.linear(f"{block}.attn_q", x, self.heads * block.head_size)
             for name in "attn_k", "attn_v", "attn_k_norm":
-                self.parameters.ignore(f"{block}.{name}.weight")
+                self.parameters.ignore_tensors(f"{block}.{name}.*")
         else:
             if f"{block}.attn_k.weight" in self.parameters and f"{block}.attn_v.weight" not in self.parameters:
                 query = self.linear(f"{block}.attn_q", x, self.heads * block.head_size)

@@ -1,12 +1,15 @@
 """Checked access to a model file's hyperparameters and tensors."""
 
 import logging
+from collections.abc import Iterable, Mapping
+from fnmatch import fnmatchcase
 
 import numpy as np
 
 from forerun.errors import ModelError
 from forerun.formats.gguf import GGUFFile, Tensor
 from forerun.graph.ops import Floats
+from forerun.models.harmless import BUNDLED_TENSORS, UNSUPPORTED_KEYS
 
 _log = logging.getLogger(__name__)
 MAX_SIZE = 2**24  # far above any real width, count or context, and far below what the native core's ints hold
@@ -22,19 +25,24 @@ class TensorError(ModelError):
 
 
 class Parameters:
-    """Keys are given without the architecture's prefix."""
+    """Keys are given without the architecture's prefix. It notes which keys and tensors were asked for."""
 
     def __init__(self, file: GGUFFile) -> None:
         if not file.tensors:
             raise ModelError(f"{file.path} holds a vocabulary but no tensors")
         self._file = file
         self._unused = dict.fromkeys(file.tensors)
+        self._prefix = f"{file.architecture}."
+        self._unread = {key.removeprefix(self._prefix): None for key in file.metadata if key.startswith(self._prefix)}
+        self._asked: set[str] = set()
+        if refused := _matching(file.metadata, UNSUPPORTED_KEYS):
+            raise self.error(f"the key {refused[0]!r:.80} changes the arithmetic in a way that is not supported")
 
     def error(self, cause: str) -> ModelError:
         return ModelError(f"{self._file.path}: {cause}")
 
     def size(self, key: str, default: int | None = None) -> int:
-        key = f"{self._file.architecture}.{key}"
+        key = self._read(key)
         value: int = self._file.get(key, int) if default is None else self._file.get(key, int, default)
         if not 0 < value <= MAX_SIZE:
             raise self.error(f"{key} is {value}, but must be from 1 to {MAX_SIZE}")
@@ -42,7 +50,7 @@ class Parameters:
 
     def count(self, key: str, default: int = 0, layer: int | None = None) -> int:
         """A size that may be 0. With a layer, the file may list one for each."""
-        key = f"{self._file.architecture}.{key}"
+        key = self._read(key)
         listed = self._listed(key, layer)
         value = self._file.get(key, int, default) if listed is None else listed
         if not 0 <= value <= MAX_SIZE:
@@ -51,17 +59,17 @@ class Parameters:
 
     def pattern(self, key: str, period: int, layer: int) -> bool:
         """A flag for each layer. In place of a list, a file may say that every so many-th is false; 0 for none."""
-        if (listed := self._listed(f"{self._file.architecture}.{key}", layer)) is not None:
+        if (listed := self._listed(self._read(key), layer)) is not None:
             return bool(listed)
         period = self.count(key, period)
         return not period or (layer + 1) % period != 0
 
     def flag(self, key: str, default: bool) -> bool:
-        return self._file.get(f"{self._file.architecture}.{key}", bool, default)
+        return self._file.get(self._read(key), bool, default)
 
     def number(self, key: str, default: float | None = None) -> float:
         """A positive number. Files say 0 for one that they leave to the default."""
-        key = f"{self._file.architecture}.{key}"
+        key = self._read(key)
         value = float(self._file.get(key, float) if default is None else self._file.get(key, float, 0.0) or default)
         if value and not _LEAST_NUMBER <= value <= _GREATEST_NUMBER:
             raise self.error(f"{key} is {value}, but must be a positive number that float32 holds")
@@ -69,14 +77,14 @@ class Parameters:
 
     def numbers(self, key: str) -> list[float]:
         """A list, which is empty if the key is absent."""
-        key = f"{self._file.architecture}.{key}"
+        key = self._read(key)
         values = self._file.metadata.get(key, ())
         if isinstance(values, list | str) or not np.isfinite(values).all():  # a list holds strings or arrays
             raise self.error(f"{key} must list numbers")
         return list(map(float, np.ravel(values)))
 
     def text(self, key: str, default: str) -> str:
-        return str(self._file.get(f"{self._file.architecture}.{key}", str, default))
+        return str(self._file.get(self._read(key), str, default))
 
     def __contains__(self, name: str) -> bool:
         return name in self._file.tensors
@@ -109,14 +117,54 @@ class Parameters:
         """Keeps a tensor out of `unused`."""
         self._unused.pop(name, None)
 
+    def ignore_tensors(self, *patterns: str) -> None:
+        for name in _matching(self._unused, patterns):
+            self.ignore(name)
+
+    def ignore_keys(self, *patterns: str) -> None:
+        """For keys that cannot matter, given what has been read."""
+        for key in _matching(self._unread, patterns):
+            self._read(key)
+
+    def was_read(self, key: str) -> bool:
+        """Whether the model asked for it. The file need not have it."""
+        return key in self._asked
+
+    def assume(self, key: str, *values: object) -> None:
+        """Accepts a key that holds one of these values, for all layers or for each. Others stay unread."""
+        found = self._file.metadata.get(self._prefix + key)
+        entries = found.ravel().tolist() if isinstance(found, np.ndarray) else [found]
+        if not isinstance(found, list) and all(entry in values for entry in entries):
+            self._read(key)
+
     @property
     def unused(self) -> list[str]:
         return list(self._unused)
 
-    def report_unused(self) -> None:
+    def check_keys(self, harmless: Iterable[str], neutral: Mapping[str, tuple[object, ...]]) -> None:
+        self.ignore_keys(*harmless)
+        for key, values in neutral.items():
+            self.assume(key, *values)
+        if self._unread:
+            key = self._prefix + next(iter(self._unread))
+            value = " ".join(repr(self._file.metadata[key]).split())
+            what = f"the key {key!r:.120} (set to {value:.40}){_others(self._unread)}"
+            raise self.error(f"{what} may change the result, and is not supported")
+
+    def check_tensors(self, harmless: Iterable[str]) -> None:
+        self.ignore_tensors(*harmless)
+        bundled = _matching(self._unused, BUNDLED_TENSORS)
+        self.ignore_tensors(*BUNDLED_TENSORS)
         if self._unused:
-            first = next(iter(self._unused))
-            _log.warning("skipped %d tensors that the text model does not use, such as %r", len(self._unused), first)
+            what = f"tensor {next(iter(self._unused))!r:.120}{_others(self._unused)}"
+            raise self.error(f"{what} may change the result, and is not supported")
+        if bundled:
+            _log.warning("skipped %d tensors that the text model does not use, such as %r", len(bundled), bundled[0])
+
+    def _read(self, key: str) -> str:
+        self._unread.pop(key, None)
+        self._asked.add(key)
+        return self._prefix + key
 
     def _listed(self, key: str, layer: int | None) -> int | None:
         values = self._file.metadata.get(key)
@@ -125,3 +173,12 @@ class Parameters:
         if values.dtype.kind not in "biu" or layer >= len(values):
             raise self.error(f"{key} must list a whole number for each layer")
         return int(values[layer])
+
+
+def _matching(names: Iterable[str], patterns: Iterable[str]) -> list[str]:
+    patterns = tuple(patterns)
+    return [name for name in names if any(fnmatchcase(name, pattern) for pattern in patterns)]
+
+
+def _others(names: Mapping[str, None]) -> str:
+    return f", like {len(names) - 1} more," if len(names) > 1 else ""

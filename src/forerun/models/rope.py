@@ -12,9 +12,11 @@ from forerun.models.parameters import Parameters
 Sections = Literal["blocks", "alternating"] | None
 
 
-def rotation(parameters: Parameters, head_size: int, n_ctx: int, *, interleaved: bool, truncate: bool) -> Rotation:
+def rotation(
+    parameters: Parameters, head_size: int, n_ctx: int, *, interleaved: bool, truncate: bool, base: float = 0.0
+) -> Rotation:
     """`truncate` is whether YaRN's ramp starts and ends on whole pairs, where the file does not say."""
-    base = parameters.number("rope.freq_base", 10000.0)
+    base = base or parameters.number("rope.freq_base", 10000.0)
     frequencies = _frequencies(parameters, parameters.size("rope.dimension_count", head_size), head_size, base)
     pairs = len(frequencies)
     trained = parameters.size("rope.scaling.original_context_length", parameters.size("context_length"))
@@ -28,6 +30,8 @@ def rotation(parameters: Parameters, head_size: int, n_ctx: int, *, interleaved:
     kind = parameters.text("rope.scaling.type", "linear")
     factor = parameters.number("rope.scaling.factor", parameters.number("rope.scale_linear", 1.0))
     scale = parameters.number("rope.scaling.attn_factor", 1.0)
+    if kind != "yarn":
+        parameters.ignore_keys("rope.scaling.yarn_*")
     if kind == "linear":
         frequencies /= factor
     elif kind == "yarn":
@@ -52,7 +56,8 @@ def with_parts(parameters: Parameters, turns: Rotation, sections: Sections) -> R
     """M-RoPE: some pairs turn by a picture's row, and some by its column."""
     if not sections:
         return turns
-    first, rows, columns = [*parameters.numbers("rope.dimension_sections"), 0, 0, 0][:3]
+    listed = parameters.numbers("rope.dimension_sections") or parameters.numbers("rope.mrope_section")  # Ollama's
+    first, rows, columns = [*listed, 0, 0, 0][:3]
     pairs = np.arange(len(turns.frequencies))
     if sections == "blocks":
         parts = np.select([pairs < first, pairs < first + rows, pairs < first + rows + columns], [0, 1, 2])

@@ -16,6 +16,8 @@ _FARTHEST = 128  # all greater distances share a bucket
 
 class T5(Architecture):
     checkpoint = T5Checkpoint
+    harmless_keys = ("attention.head_count_kv",)  # the tensors bear out that every head has its own keys
+    harmless_tensors = ("dec.blk.*.cross_attn_rel_b.weight",)  # the first checkpoints saved it, but never used it
 
     def trace(self) -> Program:
         x = self.embed()
@@ -38,7 +40,6 @@ class T5(Architecture):
             query = self.linear(f"{block}.cross_attn_q", self.norm(f"{block}.cross_attn_norm", x), cells.key.width)
             x += self.linear(f"{block}.cross_attn_o", ops.Attention(query, cells, 1, reach="source"), self.width)
             x = self._feed(block, x)
-            self.parameters.ignore(f"{block}.cross_attn_rel_b.weight")
         return self.norm("dec.output_norm", x)
 
     def logits(self, x: Op) -> Op:
@@ -54,7 +55,7 @@ class T5(Architecture):
         normed = self.norm(f"{block}.attn_norm", x)
         query, key, value = (self.linear(f"{block}.attn_{part}", normed, self.heads * self.head_size) for part in "qkv")
         cells = ops.Cells(key, value, self.head_size, kept=half == "dec")
-        mixed = ops.Attention(query, cells, 1, biases=self._biases(half))
+        mixed = ops.Attention(query, cells, 1, biases=self._biases(half, layer))
         return x + self.linear(f"{block}.attn_o", mixed, self.width), cells
 
     def _feed(self, block: str, x: Op) -> Op:
@@ -65,10 +66,11 @@ class T5(Architecture):
         gated = ops.Gated(self.linear(f"{block}.ffn_gate", normed, up.width), up, Function("gelu"))
         return x + self.linear(f"{block}.ffn_down", gated, self.width)
 
-    def _biases(self, half: str) -> Floats:
+    def _biases(self, half: str, layer: int) -> Floats:
         """Half of a direction's buckets hold one distance each, and the others grow geometrically."""
         count = self.parameters.size("attention.relative_buckets_count")
-        table = self.parameters.tensor(f"{half}.blk.0.attn_rel_b.weight", count, self.heads).to_float()
+        source = layer if f"{half}.blk.{layer}.attn_rel_b.weight" in self.parameters else 0  # only UMT5's have their own
+        table = self.parameters.tensor(f"{half}.blk.{source}.attn_rel_b.weight", count, self.heads).to_float()
         each = count // 2 if half == "enc" else count
         if not 0 < (exact := each // 2) < _FARTHEST:
             raise self.parameters.error(f"distances up to {_FARTHEST} cannot be put in {count} buckets")
