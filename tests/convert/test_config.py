@@ -5,6 +5,7 @@ import pytest
 
 from tests.checkpoints import make_checkpoint
 
+YARN_SCALE = 1 + 0.1 * np.log(4)  # what every engine applies unasked
 YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 128}
 
 
@@ -41,7 +42,7 @@ def test_hyperparameters_have_llama_cpps_keys(empty):
         (
             YARN | {"factor": None, "attention_factor": 1.5, "beta_fast": 16, "beta_slow": 2},
             {"type": "yarn", "factor": 4, "original_context_length": 128}
-            | {"yarn_attn_factor": 1.5, "yarn_beta_fast": 16, "yarn_beta_slow": 2},
+            | {"attn_factor": pytest.approx(1.5 / YARN_SCALE), "yarn_beta_fast": 16, "yarn_beta_slow": 2},
         ),
     ],
 )
@@ -57,8 +58,8 @@ def test_rope_settings_are_read_in_both_spellings(llama, spelling, rope, expecte
 
 def test_yarns_mscale_pair_becomes_the_attention_factor(empty):
     model = make_checkpoint(empty.path, "qwen2", rope_parameters=YARN | {"mscale": 2.0, "mscale_all_dim": 0.5})
-    stored = empty.convert().metadata["qwen2.rope.scaling.yarn_attn_factor"]
-    assert stored == pytest.approx(model.model.rotary_emb.attention_scaling)
+    stored = empty.convert().metadata["qwen2.rope.scaling.attn_factor"]
+    assert stored * YARN_SCALE == pytest.approx(model.model.rotary_emb.attention_scaling)
 
 
 def test_llama3_divisors_give_transformers_frequencies(empty):

@@ -13,7 +13,7 @@ from forerun.convert.writing import parse_outtype, write_model
 from forerun.errors import ModelError
 from forerun.models import architectures
 from forerun.models.checkpoint import Checkpoint
-from forerun.models.settings import Config
+from forerun.models.settings import Config, Settings
 from forerun.models.vision import WRAPPERS, wrapped_model
 
 log = logging.getLogger(__name__)
@@ -50,19 +50,15 @@ def check_config(source: Path) -> None:
 
 
 def find_architecture(config: Config) -> tuple[str, Checkpoint]:
-    known = {
-        class_name: (name, architecture.checkpoint)
-        for name, architecture in architectures().items()
-        for class_name in architecture.checkpoint.classes
-    }
+    known = {class_name for architecture in architectures().values() for class_name in architecture.checkpoint.classes}
     listed: Any = config.get("architectures")
     if not isinstance(listed, list) or not listed:
         raise ModelError("config.json does not list the model's class under 'architectures'")
     if (class_name := str(listed[0])) in WRAPPERS:
         class_name, config = wrapped_model(config)
-    if class_name not in known:
-        raise ModelError(
-            f"unknown architecture {class_name!r}; forerun converts {', '.join(sorted([*known, *WRAPPERS]))}"
-        )
-    name, checkpoint = known[class_name]
-    return name, checkpoint(config)
+    for name, architecture in architectures().items():
+        if class_name in architecture.checkpoint.classes and architecture.checkpoint.fits(Settings(config)):
+            return name, architecture.checkpoint(config)
+    if class_name in known:
+        raise ModelError(f"config.json describes a kind of {class_name} that is not supported")
+    raise ModelError(f"unknown architecture {class_name!r}; forerun converts {', '.join(sorted([*known, *WRAPPERS]))}")

@@ -5,6 +5,7 @@ The facts themselves are in each architecture's `standardize`, which the package
 """
 
 from collections.abc import Callable, Mapping
+from itertools import pairwise
 from typing import TYPE_CHECKING
 
 from forerun.errors import ModelError
@@ -19,8 +20,19 @@ def standardize(file: "GGUFFile") -> None:
     """Changes the keys and the tensors' names in memory."""
     if "blk.0.ffn_gate.0.weight" in file.tensors:
         raise ModelError(f"{file.path}: it keeps its experts one by one, as before April 2024; get a newer file")
+    _drop_foreign_attention_factor(file)
     for standardizer in STANDARDIZERS:
         standardizer(file)
+
+
+def _drop_foreign_attention_factor(file: "GGUFFile") -> None:
+    """llama.cpp ignores `yarn_attn_factor`, which its converter fills from settings that mean different things.
+
+    forerun's first converter wrote YaRN's whole scale there. Only its files have block_count right after vocab_size.
+    """
+    prefix = f"{file.get('general.architecture', str, '')}."
+    if (f"{prefix}vocab_size", f"{prefix}block_count") not in pairwise(file.metadata):
+        file.metadata.pop(f"{prefix}rope.scaling.yarn_attn_factor", None)
 
 
 def supply_defaults(file: "GGUFFile", values: Mapping[str, float]) -> None:

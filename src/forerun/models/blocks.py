@@ -10,14 +10,14 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from forerun.formats.gguf import GGUFFile
+from forerun.formats.gguf import GGUFFile, Tensor
 from forerun.graph import ops
 from forerun.graph.ops import Floats, Function, Op, Rotation
 from forerun.graph.program import Program, trace
 from forerun.models.adapters import control_vectors, loras
 from forerun.models.adjustments import Adjustments
-from forerun.models.checkpoint import Checkpoint
-from forerun.models.harmless import HARMLESS_KEYS, HARMLESS_TENSORS, NEUTRAL_KEYS
+from forerun.models.checkpoint import GELU_FORMS, Checkpoint
+from forerun.models.harmless import BUNDLED_TENSORS, HARMLESS_KEYS, HARMLESS_TENSORS, NEUTRAL_KEYS
 from forerun.models.parameters import Parameters
 from forerun.models.quant_mix import QuantMix
 from forerun.models.rope import Sections, alibi_slopes, rotation, with_parts
@@ -75,7 +75,15 @@ class Architecture:
         self.head_size = parameters.size("attention.key_length", self.width // self.heads)
         self.epsilon = parameters.number(f"attention.layer_norm{'' if self.checkpoint.layer_norm else '_rms'}_epsilon")
         self.table = parameters.tensor("token_embd.weight", None, self.width)
-        self._n_ctx = n_ctx or self.context_length
+        # LongRoPE's long factors cost quality on short texts, so they wait until a long context is asked for.
+        original = "rope.scaling.original_context_length"
+        two_ropes = "rope_factors_long.weight" in parameters
+        short = parameters.size(original, self.context_length) if two_ropes else self.context_length
+        self.default_context = min(short, self.context_length)
+        self._n_ctx = n_ctx or self.default_context
+        for form, names in GELU_FORMS.items():
+            if self.activation in GELU_FORMS and parameters.assume("hidden_activation", *names):
+                self.activation = form
         self._rotations: dict[float, Rotation] = {}  # by the windowed layers' own base, or 0
         self._adapters = loras(adjustments, file.architecture)
         self._control_vectors = control_vectors(adjustments, self.layers, self.width)
@@ -88,7 +96,8 @@ class Architecture:
         for name in self.parameters.unused:  # the layers that predict further tokens
             if (found := re.match(r"blk\.(\d{1,8})\.", name)) and self.layers <= int(found[1]) < blocks:
                 self.parameters.ignore(name)
-        self.parameters.check_tensors(name for names in self._declared("harmless_tensors") for name in names)
+        harmless = (name for names in self._declared("harmless_tensors") for name in names)
+        self.parameters.check_tensors(harmless, BUNDLED_TENSORS)
         for adapter in self._adapters:
             adapter.check_all_used()
         return program
@@ -96,9 +105,12 @@ class Architecture:
     def check_keys(self, program: Program) -> None:
         """Refuses a key that tracing did not read, unless it cannot matter."""
         parameters = self.parameters
+        attentions = [op for op in program.ops if isinstance(op, ops.Attention)]
+        if program.encodes and (program.recurrent or len(attentions) > len(program.cells)):
+            raise parameters.error("attention.causal is false, which recurrent layers and shared keys do not support")
         if not any(isinstance(op, ops.Route) for op in program.ops):
             parameters.ignore_keys("expert_[!c]*", "norm_top_k_prob")
-        if not any(isinstance(op, ops.Attention) and op.window for op in program.ops):
+        if not any(op.window for op in attentions):
             parameters.ignore_keys("*_swa", "attention.sliding_window_pattern")
         if not parameters.was_read("rope.freq_base"):  # no layer has rope, or only windowed ones with their own
             parameters.ignore_keys("rope.*")
@@ -128,6 +140,10 @@ class Architecture:
         return x + self.feed_forward(block, self.norm(f"{block}.{self.ffn_norm}", x))
 
     def logits(self, x: Op) -> Op:
+        if not self.causal:  # there is no next token to predict
+            self.parameters.ignore_tensors("output.*")
+            self.parameters.ignore_keys("final_logit_softcapping", "logit_scale")
+            return x
         tied = "output.weight" not in self.parameters
         logits = ops.MatMul(x, self.table) if tied else self.linear("output", x, self.table.shape[0])
         cap = self.parameters.number("final_logit_softcapping", 0.0)
@@ -135,7 +151,12 @@ class Architecture:
 
     def linear(self, name: str, x: Op, width: int) -> Op:
         weight = self.parameters.tensor(f"{name}.weight", width, x.width)
-        return self.adapted(name, x, ops.MatMul(x, weight, self.parameters.optional(f"{name}.bias", weight.shape[0])))
+        bias = self.parameters.optional(f"{name}.bias", weight.shape[0])
+        # NVFP4 and F8 weights come with a scale. A router's tensor of that name scales its input instead.
+        if name.endswith(".ffn_gate_inp") or (scale := self.parameters.optional(f"{name}.scale", 1)) is None:
+            return self.adapted(name, x, ops.MatMul(x, weight, bias))
+        scaled = ops.MatMul(x, weight) * float(scale[0])
+        return self.adapted(name, x, scaled if bias is None else scaled + ops.Constant(bias))
 
     def adapted(self, name: str, x: Op, y: Op) -> Op:
         """`y`, the named product of `x`, with what the adapters add to it."""
@@ -220,13 +241,20 @@ class Architecture:
             raise parameters.error(f"a token cannot use {used} of {count} experts")
         hidden = parameters.count("expert_feed_forward_length", block.hidden_width, block.index)
         scores = self.linear(f"{block}.ffn_gate_inp", router_input or x, count)
-        scales = parameters.optional(f"{block}.ffn_down_exps.scale", count)
+        # Without a bias, the last product's scales can go into the experts' weights at no cost.
+        in_route = f"{block}.ffn_down_exps.bias" not in parameters
+        scales = parameters.optional(f"{block}.ffn_down_exps.scale", count) if in_route else None
         route = ops.Route(scores, used, np.ones(count, np.float32) if scales is None else scales)
 
         def product(name: str, x: Op, inputs: int, outputs: int, part: int = 0, parts: int = 1) -> Op:
-            weight = parameters.tensor(f"{block}.ffn_{name}_exps.weight", count, parts * outputs, inputs)
-            bias = parameters.optional(f"{block}.ffn_{name}_exps.bias", count, outputs)
-            return ops.ExpertMatMul(x, route, weight, range(part * outputs, (part + 1) * outputs), bias)
+            stem, rows = f"{block}.ffn_{name}_exps", range(part * outputs, (part + 1) * outputs)
+            weight = parameters.tensor(f"{stem}.weight", count, parts * outputs, inputs)
+            bias = parameters.optional(f"{stem}.bias", count, outputs)
+            if (name == "down" and in_route) or (scales := parameters.optional(f"{stem}.scale", count)) is None:
+                return ops.ExpertMatMul(x, route, weight, rows, bias)
+            factors = _of_chosen(f"{stem}.scale", np.repeat(scales[:, None], outputs, 1), route)
+            scaled = ops.Gated(factors, ops.ExpertMatMul(x, route, weight, rows), Function("identity"))
+            return scaled if bias is None else scaled + _of_chosen(f"{stem}.bias", bias, route)
 
         if not hidden:
             raise parameters.error("the experts' feed_forward_length is missing")
@@ -255,3 +283,9 @@ class Architecture:
             head_size = parameters.size("attention.key_length_swa", self.head_size) if window else self.head_size
             kv_heads = parameters.count("attention.head_count_kv", self.heads, index)
             yield Block(index, kv_heads, head_size, parameters.count("feed_forward_length", 0, index), window)
+
+
+def _of_chosen(name: str, table: Floats, route: ops.Route) -> Op:
+    """The table's row for each chosen expert."""
+    one = ops.Constant(np.ones(1, np.float32))
+    return ops.ExpertMatMul(one, route, Tensor.of(name, table[..., None]), range(table.shape[1]))

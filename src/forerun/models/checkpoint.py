@@ -1,12 +1,14 @@
 """How a transformers checkpoint maps to GGUF. The keys, names and row order are llama.cpp's."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import ClassVar
 
 import numpy as np
+from numpy.typing import NDArray
 
 from forerun.errors import ModelError
+from forerun.graph.ops import Function
 from forerun.models.lazy import LazyTensor
 from forerun.models.rope_settings import rope_metadata, rope_settings, rope_tensors
 from forerun.models.settings import Config, Metadata, Settings
@@ -38,6 +40,11 @@ NAMES: Names = {
     "lm_head": "output",
 }
 GELUS = ("gelu_pytorch_tanh", "gelu_new", "gelu_fast", "gelu")
+# The values of the key `hidden_activation`, which are transformers' names.
+GELU_FORMS = {
+    Function("gelu"): ("gelu_pytorch_tanh", "gelu_new", "gelu_fast", "gelu_accurate", "gelu_python_tanh", "geglu"),
+    Function("exact_gelu"): ("gelu", "gelu_python"),
+}
 
 SOURCE_NAME = re.compile(
     r"(?P<prefix>(?:(?:model|(?:language|text)_model|transformer|gpt_neox|(?:distil)?bert|roberta|encoder)\.)*"
@@ -80,6 +87,23 @@ class Checkpoint:
             raise ModelError(f"config.json: {counts}")
         self.tied = bool(settings.get("tie_word_embeddings") or settings.get("pooling_type"))  # it needs no head
 
+    @classmethod
+    def fits(cls, settings: Settings) -> bool:
+        """Whether a config of one of `classes` is this family's, where several share a class."""
+        return True
+
+    def add_dense_layers(self, layers: Sequence[LazyTensor]) -> None:
+        """Takes the matrices that sentence-transformers applies after pooling."""
+        raise ModelError("modules.json has a Dense module, which this architecture's GGUF files cannot hold")
+
+    def read_integers(self, names: Iterable[str], read: Callable[[str], NDArray[np.uint64]]) -> None:
+        """Lets a family keep tensors of whole numbers that its GGUF holds as keys. It comes before `metadata`."""
+
+    def activation(self) -> str | None:
+        """The config's name for it, if the model goes by that."""
+        name: str | None = self.settings.get("hidden_activation")
+        return name
+
     def count_key_heads(self) -> int:
         return self.settings.count("num_key_value_heads", self.heads)
 
@@ -104,7 +128,9 @@ class Checkpoint:
             "attention.key_length": self.head_size,
             "attention.value_length": self.head_size,
             epsilon: settings.number("rms_norm_eps", 1e-5 if self.layer_norm else 1e-6),
+            **({"hidden_activation": activation} if (activation := self.activation()) in GELUS else {}),
             **self.position_metadata(),
+            **({"attention.causal": False} if self._sees_ahead() else {}),
             **self._window_metadata(),
             **self._expert_metadata(),
             **(settings.counts({"pooling_type": "pooling_type"}) if settings.get("pooling_type") else {}),
@@ -148,6 +174,9 @@ class Checkpoint:
     def windowed_layers(self) -> list[bool]:
         """Empty where config.json leaves that to the family."""
         return [kind == "sliding_attention" for kind in self.settings.items("layer_types", self.layers, str)]
+
+    def _sees_ahead(self) -> bool:
+        return self.settings.get("is_causal") is False or self.settings.get("use_bidirectional_attention") is True
 
     def _window_metadata(self) -> Metadata:
         settings, windowed = self.settings, self.windowed_layers()

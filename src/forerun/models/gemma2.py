@@ -36,6 +36,11 @@ class Gemma2Checkpoint(Checkpoint):
         # A file that names no window is taken to have the usual one.
         return {"attention.sliding_window": 0, **super().metadata(), **caps, "attention.scale": scale}
 
+    def activation(self) -> str | None:
+        """The first configs also have a `hidden_act`, which is wrong and which the model ignores."""
+        name: str | None = self.settings.without_aliases("hidden_activation")
+        return name
+
     def adapt(self, name: str, tensor: LazyTensor) -> LazyTensor:
         return tensor.map(lambda weight: weight + np.float32(self.norm_offset)) if "norm" in name else tensor
 

@@ -52,6 +52,8 @@ class Gemma3(Gemma2):
             "rope.freq_base_swa": file.get("gemma3.rope.local.freq_base", float, 1e4),
         }
         supply_defaults(file, {**bases, "attention.layer_norm_rms_epsilon": 1e-6})
+        if file.get("gemma3.block_count", int, 0) == 26:  # the 1B model's file names a cap that the model lacks
+            file.metadata.pop("gemma3.final_logit_softcapping", None)
         sees_images = any(name.startswith("v.") for name in file.tensors)
         if sees_images or file.get("gemma3.context_length", int, 0) >= 131072:  # the sizes from 4B on
             supply_defaults(file, {"rope.scaling.factor": 8.0})

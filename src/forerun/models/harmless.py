@@ -63,17 +63,18 @@ NEUTRAL_KEYS: Mapping[str, tuple[object, ...]] = {
     "expert_weights_norm": (True,),
     "expert_weights_scale": (0, 1),
     "norm_top_k_prob": (True,),
+    "hidden_activation": ("silu", "swish", "swiglu"),
     "leading_dense_block_count": (0,),
     "moe_every_n_layers": (0,),
     "n_deepstack_layers": (0,),
     "rope.scaling.alpha": (0,),
     "rope.scaling.yarn_ext_factor": (1,),
-    "rope.scaling.yarn_log_multiplier": (0,),
     "rope.section_order": ("tyxz",),
 }
 
 HARMLESS_TENSORS = (
     "*.input_scale",  # for engines that round activations to 4 or 8-bit floats; llama.cpp does not apply it either
+    "cls.output.*",  # a decoder's head for ranking, which is refused when it is asked for
     "blk.*.attn_rot_embd*",  # rope's frequencies, which follow from the keys
 )
 

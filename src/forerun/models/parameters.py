@@ -9,7 +9,7 @@ import numpy as np
 from forerun.errors import ModelError
 from forerun.formats.gguf import GGUFFile, Tensor
 from forerun.graph.ops import Floats
-from forerun.models.harmless import BUNDLED_TENSORS, UNSUPPORTED_KEYS
+from forerun.models.harmless import UNSUPPORTED_KEYS
 
 _log = logging.getLogger(__name__)
 MAX_SIZE = 2**24  # far above any real width, count or context, and far below what the native core's ints hold
@@ -75,13 +75,21 @@ class Parameters:
             raise self.error(f"{key} is {value}, but must be a positive number that float32 holds")
         return value
 
-    def numbers(self, key: str) -> list[float]:
+    def numbers(self, key: str, *, finite: bool = True) -> list[float]:
         """A list, which is empty if the key is absent."""
         key = self._read(key)
         values = self._file.metadata.get(key, ())
-        if isinstance(values, list | str) or not np.isfinite(values).all():  # a list holds strings or arrays
+        if isinstance(values, list | str) or (finite and not np.isfinite(values).all()):  # a list has no numbers
             raise self.error(f"{key} must list numbers")
         return list(map(float, np.ravel(values)))
+
+    def integers(self, key: str) -> list[int]:
+        """As `numbers`, but exact at any size."""
+        key = self._read(key)
+        values = self._file.metadata.get(key, np.zeros(0, int))
+        if isinstance(values, list | str) or np.asarray(values).dtype.kind not in "iu" or np.any(values < 0):
+            raise self.error(f"{key} must list whole numbers, none of them negative")
+        return list(map(int, np.ravel(values)))
 
     def text(self, key: str, default: str) -> str:
         return str(self._file.get(self._read(key), str, default))
@@ -89,13 +97,13 @@ class Parameters:
     def __contains__(self, name: str) -> bool:
         return name in self._file.tensors
 
-    def tensor(self, name: str, *shape: int | None) -> Tensor:
+    def tensor(self, name: str, *shape: int | None, most: int = MAX_SIZE) -> Tensor:
         """The named tensor, which must have this shape. None matches any size."""
         if name not in self:
             raise TensorError(f"{self._file.path}: tensor {name} is missing", name, ())
         tensor = self._file.tensors[name]
         expected = tuple(want or have for want, have in zip(shape, (*tensor.shape, 1, 1), strict=False))
-        if tensor.shape != expected or not all(0 < size <= MAX_SIZE for size in expected):
+        if tensor.shape != expected or not all(0 < size <= most for size in expected):
             cause = f"tensor {name} has shape {tensor.shape}, but the model needs {expected}"
             raise TensorError(f"{self._file.path}: {cause}", name, expected)
         self.ignore(name)
@@ -130,18 +138,20 @@ class Parameters:
         """Whether the model asked for it. The file need not have it."""
         return key in self._asked
 
-    def assume(self, key: str, *values: object) -> None:
-        """Accepts a key that holds one of these values, for all layers or for each. Others stay unread."""
+    def assume(self, key: str, *values: object) -> bool:
+        """Accepts a key that holds one of these values, for all layers or for each. Any other stays unread."""
         found = self._file.metadata.get(self._prefix + key)
         entries = found.ravel().tolist() if isinstance(found, np.ndarray) else [found]
-        if not isinstance(found, list) and all(entry in values for entry in entries):
+        if holds := not isinstance(found, list) and all(entry in values for entry in entries):
             self._read(key)
+        return holds
 
     @property
     def unused(self) -> list[str]:
         return list(self._unused)
 
     def check_keys(self, harmless: Iterable[str], neutral: Mapping[str, tuple[object, ...]]) -> None:
+        """Refuses a key that was not read, matches no pattern, and has none of its neutral values."""
         self.ignore_keys(*harmless)
         for key, values in neutral.items():
             self.assume(key, *values)
@@ -151,15 +161,16 @@ class Parameters:
             what = f"the key {key!r:.120} (set to {value:.40}){_others(self._unread)}"
             raise self.error(f"{what} may change the result, and is not supported")
 
-    def check_tensors(self, harmless: Iterable[str]) -> None:
+    def check_tensors(self, harmless: Iterable[str], bundled: Iterable[str] = ()) -> None:
+        """Refuses a tensor that was not used and matches no pattern. Those of `bundled` get a warning."""
         self.ignore_tensors(*harmless)
-        bundled = _matching(self._unused, BUNDLED_TENSORS)
-        self.ignore_tensors(*BUNDLED_TENSORS)
+        skipped = _matching(self._unused, bundled)
+        self.ignore_tensors(*bundled)
         if self._unused:
             what = f"tensor {next(iter(self._unused))!r:.120}{_others(self._unused)}"
             raise self.error(f"{what} may change the result, and is not supported")
-        if bundled:
-            _log.warning("skipped %d tensors that the text model does not use, such as %r", len(bundled), bundled[0])
+        if skipped:
+            _log.warning("skipped %d tensors that the text model does not use, such as %r", len(skipped), skipped[0])
 
     def _read(self, key: str) -> str:
         self._unread.pop(key, None)

@@ -46,10 +46,16 @@ def rotation(
             first, last = math.floor(first), math.ceil(last)
         stretched = np.clip((np.arange(pairs) - first) / max(last - first, 0.001), 0, 1)
         frequencies *= 1 - stretched + stretched / factor
-        scale *= parameters.number("rope.scaling.yarn_attn_factor", 1 + 0.1 * math.log(max(factor, 1)))
+        usual = yarn_scale(factor) / yarn_scale(factor, parameters.number("rope.scaling.yarn_log_multiplier", 0.0))
+        scale *= parameters.number("rope.scaling.yarn_attn_factor", usual)
     elif kind not in ("none", "longrope"):
         raise parameters.error(f"unknown rope scaling {kind!r}; known: none, linear, yarn, longrope")
     return Rotation(frequencies.astype(np.float32), interleaved, scale)
+
+
+def yarn_scale(factor: float, multiplier: float = 1.0) -> float:
+    """What YaRN multiplies queries and keys by, for a context that is stretched by `factor`."""
+    return 1 + 0.1 * multiplier * math.log(max(factor, 1))
 
 
 def with_parts(parameters: Parameters, turns: Rotation, sections: Sections) -> Rotation:

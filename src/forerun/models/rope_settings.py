@@ -7,6 +7,7 @@ import numpy as np
 
 from forerun.errors import ModelError
 from forerun.models.lazy import LazyTensor
+from forerun.models.rope import yarn_scale
 from forerun.models.settings import Metadata, Settings
 
 _ORIGINAL = "original_max_position_embeddings"
@@ -99,8 +100,10 @@ def _yarn_metadata(rope: Settings, factor: float) -> Metadata:
     metadata: Metadata = {"type": "yarn", "factor": factor, "original_context_length": rope.count(_ORIGINAL)}
     if rope.get("truncate") is not None:
         metadata["yarn_truncate"] = bool(rope.get("truncate"))
+    scale = usual = yarn_scale(factor)
     if rope.get("mscale") and rope.get("mscale_all_dim"):  # another way to state attention_factor, which wins
-        above, below = (1 + 0.1 * rope.number(key) * math.log(max(factor, 1)) for key in ("mscale", "mscale_all_dim"))
-        metadata["yarn_attn_factor"] = above / below
-    keys = {"yarn_attn_factor": "attention_factor", "yarn_beta_fast": "beta_fast", "yarn_beta_slow": "beta_slow"}
+        scale = yarn_scale(factor, rope.number("mscale")) / yarn_scale(factor, rope.number("mscale_all_dim"))
+    if (scale := rope.number("attention_factor", scale)) != usual:
+        metadata["attn_factor"] = scale / usual  # llama.cpp applies this key, and ignores yarn_attn_factor
+    keys = {"yarn_beta_fast": "beta_fast", "yarn_beta_slow": "beta_slow"}
     return {f"rope.scaling.{key}": value for key, value in (metadata | rope.numbers_if_set(keys)).items()}

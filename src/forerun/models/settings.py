@@ -3,10 +3,13 @@
 from collections.abc import Mapping
 from typing import Any
 
+import numpy as np
+from numpy.typing import NDArray
+
 from forerun.errors import ModelError
 
 Config = Mapping[str, Any]  # the contents of config.json
-Metadata = dict[str, bool | int | float | str | list[bool] | list[int] | list[float] | list[str]]
+Metadata = dict[str, bool | int | float | str | list[bool] | list[int] | list[float] | list[str] | NDArray[np.uint64]]
 
 # What older families call Llama's settings.
 _ALIASES = {
@@ -34,6 +37,9 @@ class Settings:
     def get(self, key: str, default: Any = None) -> Any:
         given = [self._config[name] for name in (key, *_ALIASES.get(key, ())) if name in self._config]
         return next((value for value in given or [self._defaults.get(key)] if value is not None), default)
+
+    def without_aliases(self, key: str) -> Any:
+        return self._config.get(key)
 
     def number(self, key: str, default: float | None = None) -> float:
         value = self.get(key, default)

@@ -16,6 +16,7 @@ _FARTHEST = 128  # all greater distances share a bucket
 
 class T5(Architecture):
     checkpoint = T5Checkpoint
+    causal = True
     harmless_keys = ("attention.head_count_kv",)  # the tensors bear out that every head has its own keys
     harmless_tensors = ("dec.blk.*.cross_attn_rel_b.weight",)  # the first checkpoints saved it, but never used it
 
@@ -69,7 +70,9 @@ class T5(Architecture):
     def _biases(self, half: str, layer: int) -> Floats:
         """Half of a direction's buckets hold one distance each, and the others grow geometrically."""
         count = self.parameters.size("attention.relative_buckets_count")
-        source = layer if f"{half}.blk.{layer}.attn_rel_b.weight" in self.parameters else 0  # only UMT5's have their own
+        source = (
+            layer if f"{half}.blk.{layer}.attn_rel_b.weight" in self.parameters else 0
+        )  # only UMT5's have their own
         table = self.parameters.tensor(f"{half}.blk.{source}.attn_rel_b.weight", count, self.heads).to_float()
         each = count // 2 if half == "enc" else count
         if not 0 < (exact := each // 2) < _FARTHEST:
