@@ -6,7 +6,7 @@ from typing import Any
 
 from forerun.convert.folder import Weights, read_json
 from forerun.convert.plan import plan_tensors
-from forerun.convert.pooling import read_pooling
+from forerun.convert.pooling import read_dense_layers, read_pooling
 from forerun.convert.source import ModelPlan, add_metadata, check_sizes, files_in, native_outtype, new_writer
 from forerun.convert.vocabulary import add_vocabulary
 from forerun.convert.writing import parse_outtype, write_model
@@ -33,8 +33,13 @@ def read_checkpoint(folder: Path, name: str, *, vocab_only: bool = False) -> Mod
     if not vocab_only and (pooling := read_pooling(folder)):
         config["pooling_type"] = pooling.value
     architecture, checkpoint = find_architecture(config)
-    metadata = check_sizes(checkpoint.metadata())
+    check_sizes(checkpoint.metadata())  # a fault of the config comes before one of the weights
     weights = None if vocab_only else Weights(folder)
+    if weights:
+        checkpoint.read_integers(weights.shapes, weights.integers)
+        if layers := read_dense_layers(folder):
+            checkpoint.add_dense_layers(layers)
+    metadata = check_sizes(checkpoint.metadata())
     tensors = plan_tensors(weights, architecture, checkpoint) if weights else []
 
     writer = new_writer(architecture, "model", name)

@@ -22,7 +22,7 @@ from forerun.formats.atomic import check_output, replacing
 from forerun.quantize.encoding import Rows, encode_all
 from forerun.quantize.recipes import Recipe, choose_types, parse_outtype
 
-__all__ = ["PlannedTensor", "Recipe", "Split", "parse_outtype", "with_types", "write_model"]
+__all__ = ["PlannedTensor", "Recipe", "Split", "parse_outtype", "with_types", "write_header", "write_model"]
 
 SLAB_VALUES = 1 << 22  # 16 MB as floats; this, not the largest tensor, sets the memory that writing needs
 _MAX_SHARDS = 0xFFFF  # split.count has 16 bits
@@ -104,7 +104,7 @@ def write_model(
         for index, shard in enumerate(shards):
             partial = renames.enter_context(replacing(paths[index]))
             header = _shard_header(writer, index, len(shards), len(typed))
-            _write_header(header, partial, shard)
+            write_header(header, partial, shard)
             with partial.open("ab") as file:  # the header's writer takes only whole tensors
                 header.write_padding(file, file.tell())
                 runs = (run for t in shard for run in _runs(t, (importance or {}).get(t.name), header.data_alignment))
@@ -146,7 +146,7 @@ def _shard_header(first: gguf.GGUFWriter, index: int, count: int, tensors: int) 
     return writer
 
 
-def _write_header(writer: gguf.GGUFWriter, path: Path, tensors: Sequence[PlannedTensor]) -> None:
+def write_header(writer: gguf.GGUFWriter, path: Path, tensors: Sequence[PlannedTensor]) -> None:
     for tensor in tensors:
         writer.add_tensor_info(tensor.name, tensor.shape, np.dtype(np.float32), tensor.size, raw_dtype=tensor.type)
     with closing(writer):

@@ -5,7 +5,7 @@ As it stands, `Architecture` is Llama. A family overrides what differs.
 
 import re
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, ClassVar
 
 import numpy as np
@@ -80,7 +80,7 @@ class Architecture:
         two_ropes = "rope_factors_long.weight" in parameters
         short = parameters.size(original, self.context_length) if two_ropes else self.context_length
         self.default_context = min(short, self.context_length)
-        self._n_ctx = n_ctx or self.default_context
+        self._n_ctx = n_ctx or self.context_length
         for form, names in GELU_FORMS.items():
             if self.activation in GELU_FORMS and parameters.assume("hidden_activation", *names):
                 self.activation = form
@@ -234,17 +234,21 @@ class Architecture:
         up = self.linear(f"{block}.ffn_up{suffix}", x, gate.width)
         return self.linear(f"{block}.ffn_down{suffix}", ops.Gated(gate, up, self.activation), self.width)
 
+    def route(self, block: Block, scores: Op) -> ops.Route:
+        used = self.parameters.size("expert_used_count")
+        if used > scores.width:
+            raise self.parameters.error(f"a token cannot use {used} of {scores.width} experts")
+        return ops.Route(scores, used, np.ones(scores.width, np.float32))
+
     def experts(self, block: Block, x: Op, router_input: Op | None = None) -> Op:
         parameters = self.parameters
-        count, used = parameters.size("expert_count"), parameters.size("expert_used_count")
-        if used > count:
-            raise parameters.error(f"a token cannot use {used} of {count} experts")
+        count = parameters.size("expert_count")
         hidden = parameters.count("expert_feed_forward_length", block.hidden_width, block.index)
-        scores = self.linear(f"{block}.ffn_gate_inp", router_input or x, count)
+        route = self.route(block, self.linear(f"{block}.ffn_gate_inp", router_input or x, count))
         # Without a bias, the last product's scales can go into the experts' weights at no cost.
         in_route = f"{block}.ffn_down_exps.bias" not in parameters
-        scales = parameters.optional(f"{block}.ffn_down_exps.scale", count) if in_route else None
-        route = ops.Route(scores, used, np.ones(count, np.float32) if scales is None else scales)
+        if in_route and (scales := parameters.optional(f"{block}.ffn_down_exps.scale", count)) is not None:
+            route = replace(route, scales=route.scales * scales)
 
         def product(name: str, x: Op, inputs: int, outputs: int, part: int = 0, parts: int = 1) -> Op:
             stem, rows = f"{block}.ffn_{name}_exps", range(part * outputs, (part + 1) * outputs)
