@@ -35,11 +35,18 @@ SET_TEST_DATA = "set FORERUN_TEST_DATA"
 SLOW_FIXTURES = {"browser", "download", "llama_cpp", "llama_cpp_source", "opencl_driver"}
 
 
+def pytest_configure(config):
+    config.addinivalue_line("markers", "large: needs a model of gigabytes, and runs only where -m names this marker")
+
+
 @pytest.hookimpl(tryfirst=True)
-def pytest_collection_modifyitems(items):
+def pytest_collection_modifyitems(config, items):
     for item in items:
         if SLOW_FIXTURES.intersection(item.fixturenames):
             item.add_marker(pytest.mark.slow)
+    if "large" not in config.option.markexpr:
+        config.hook.pytest_deselected(items=[item for item in items if item.get_closest_marker("large")])
+        items[:] = [item for item in items if not item.get_closest_marker("large")]
 
 
 @pytest.hookimpl(wrapper=True)
@@ -115,6 +122,7 @@ def download():
     @functools.cache
     def fetch(name):
         patterns = ["*config.json", "modules.json", "chat_template.json", "tokenizer.json", "model.safetensors"]
+        patterns += ["model.safetensors.index.json", "model-*.safetensors"]
         unused = "data_config.json"  # lists training data, and a mirror may lack it
         try:  # not every mirror has the listing that snapshot_download asks for
             listed = [sibling.rfilename for sibling in model_info(name, timeout=30).siblings]
