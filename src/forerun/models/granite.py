@@ -8,6 +8,7 @@ from forerun.models.checkpoint import NAMES, Checkpoint
 from forerun.models.settings import Metadata, Settings
 
 HYBRID_CLASS = "GraniteMoeHybridForCausalLM"  # every Granite 4 has it, with or without experts and Mamba layers
+_MAMBA_SIZES = "conv_kernel", "state_size", "group_count", "inner_size", "time_step_rank"
 _SCALES = {
     "embedding_scale": "embedding_multiplier",
     "attention.scale": "attention_multiplier",
@@ -59,6 +60,8 @@ class GraniteCheckpoint(Checkpoint):
 
 class Granite(Architecture):
     checkpoint: ClassVar[type[Checkpoint]] = GraniteCheckpoint
+    # llama.cpp's converter writes Mamba's sizes for a Granite 4 without such layers. The last is for images.
+    harmless_keys: ClassVar[tuple[str, ...]] = (*(f"ssm.{size}" for size in _MAMBA_SIZES), "deepstack_mapping")
 
     def embed(self) -> Op:
         return super().embed() * self.parameters.number("embedding_scale", 1.0)
@@ -73,7 +76,8 @@ class Granite(Architecture):
         return y + self.dense(block, x, shared, "_shexp") if shared and self.parameters.count("expert_count") else y
 
     def logits(self, x: Op) -> Op:
-        return super().logits(x) * (1 / self.parameters.number("logit_scale", 1.0))
+        logits = super().logits(x)
+        return logits * (1 / self.parameters.number("logit_scale", 1.0)) if self.causal else logits
 
     def rotation(self, block: Block) -> Rotation | None:
         return super().rotation(block) if self.parameters.flag("rope.scaling.finetuned", True) else None
