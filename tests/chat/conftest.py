@@ -45,3 +45,9 @@ def allows(tokenizer):
 @pytest.fixture(params=FAMILIES.values(), ids=FAMILIES)
 def family(request):
     return request.param
+
+
+@pytest.fixture(scope="session")
+def published(llama_cpp_source):
+    """The source of a model's own template, by its name in llama.cpp's collection."""
+    return lambda name: (llama_cpp_source / "models" / "templates" / f"{name}.jinja").read_text("utf-8")

@@ -16,7 +16,16 @@ OSLO, NOW = ("weather", {"city": "Oslo", "days": 2}), ("clock", {})
 CONTROLS = [
     *("<s>", "</s>", "<|im_start|>", "<|im_end|>", "<|python_tag|>", "<|end_header_id|>"),
     *("[TOOL_CALLS]", "[ARGS]", "[CALL_ID]", "[THINK]", "[/THINK]"),
-    *("<|start|>", "<|channel|>", "<|constrain|>", "<|message|>", "<|end|>", "<|call|>", "<|return|>"),
+    *("<|start|>", "<|channel|>", "<|constrain|>", "<|message|>", "<|end|>", "<|call|>", "<|return|>", "<|eom|>"),
+    *(
+        "<|tool_call|>",
+        "<|tool_call_start|>",
+        "<|tool_call_end|>",
+        "<|tool_call_begin|>",
+        "<|tool_call_argument_begin|>",
+    ),
+    *("<|tool_calls_section_begin|>", "<|tool_calls_section_end|>", "<｜tool▁sep｜>"),
+    *("<｜tool▁calls▁begin｜>", "<｜tool▁calls▁end｜>", "<｜tool▁call▁begin｜>", "<｜tool▁call▁end｜>"),
 ]
 VISIBLE = ["<tool_call>", "</tool_call>", "<|tool_call>", "<tool_call|>", '<|"|>', "<|channel>", "<channel|>"]
 
@@ -49,9 +58,32 @@ def _gemma(value):
     return f'<|"|>{value}<|"|>' if isinstance(value, str) else json.dumps(value)
 
 
+def _tagged(pattern, arguments):
+    return "".join(
+        pattern.format(key, one if isinstance(one, str) else json.dumps(one)) for key, one in arguments.items()
+    )
+
+
+def _glm(name, arguments):
+    return f"<tool_call>{name}{_tagged('<arg_key>{}</arg_key><arg_value>{}</arg_value>', arguments)}</tool_call>"
+
+
+def _muse(name, arguments):
+    body = _tagged('<atem:parameter name="{}">{}</atem:parameter>\n', arguments)
+    invoke = f'<atem:invoke name="{name}">\n{body}</atem:invoke>'
+    return f" to={name}<|message|><atem:function_calls>\n{invoke}\n</atem:function_calls>"
+
+
+def _python(name, arguments):
+    return f"{name}({', '.join(f'{key}={_json(value)}' for key, value in arguments.items())})"
+
+
+def _json(value):
+    return json.dumps(value, ensure_ascii=False)
+
+
 def _xml(name, arguments):
-    values = {key: value if isinstance(value, str) else json.dumps(value) for key, value in arguments.items()}
-    body = "".join(f"<parameter={key}>\n{value}\n</parameter>\n" for key, value in values.items())
+    body = _tagged("<parameter={}>\n{}\n</parameter>\n", arguments)
     return f"<tool_call>\n<function={name}>\n{body}</function>\n</tool_call>"
 
 
@@ -70,6 +102,8 @@ class Family(NamedTuple):
     thought: str = ""
     answer: str = "{}"
     frame: str = "{}"  # of all the calls
+    preamble: str = "{}"  # text before the calls
+    bare_strings: bool = False
 
     def calls(self, *calls):
         return self.frame.format((self.between or "").join(self.call(*call) for call in calls))
@@ -85,6 +119,7 @@ FAMILIES = {
             "<parameter={{ key }}>{{ value }}</parameter>{% endfor %}</function></tool_call>{# <think> #}"
         ),
         _xml,
+        bare_strings=True,
         thought="<think>\n{}\n</think>\n\n",
     ),
     "llama": Family(
@@ -128,6 +163,59 @@ FAMILIES = {
         between=None,
         thought="<|channel|>analysis<|message|>{}<|end|><|start|>assistant",
         answer="<|channel|>final<|message|>{}",
+    ),
+    "glm": Family(
+        template(
+            "<tool_call>{{ f.name }}{% for key, value in f.arguments | items %}"
+            "<arg_key>{{ key }}</arg_key><arg_value>{{ value }}</arg_value>{% endfor %}</tool_call>",
+            head="<|im_start|>{{ m.role }}{% if m.reasoning_content %}<think>{{ m.reasoning_content }}{% endif %}",
+        ),
+        _glm,
+        between="",
+        thought="<think>{}</think>",
+        bare_strings=True,
+    ),
+    "granite": Family(
+        "<|start_of_role|>available_tools<|end_of_role|>" + template(""), _object, ", ", frame="<|tool_call|>[{}]"
+    ),
+    "lfm": Family("List of tools: " + template(""), _python, ", ", frame="<|tool_call_start|>[{}]<|tool_call_end|>"),
+    "olmo": Family(
+        template("<function_calls>{{ f.name }}({{ f.arguments }})</function_calls>"),
+        _python,
+        frame="<function_calls>{}</function_calls>",
+    ),
+    "deepseek": Family(
+        template("<｜tool▁call▁begin｜>{{ f.name + '<｜tool▁sep｜>' + f.arguments }}").replace("if tools", "if false"),
+        lambda name, arguments: f"<｜tool▁call▁begin｜>{name}<｜tool▁sep｜>{_json(arguments)}<｜tool▁call▁end｜>",
+        between="",
+        frame="<｜tool▁calls▁begin｜>{}<｜tool▁calls▁end｜>",
+    ),
+    "deepseek-fenced": Family(
+        template("{% if m.content is none %}<｜tool▁sep｜>{{ f.name + '\n```json\n' + f.arguments }}{% endif %}"),
+        lambda name, arguments: (
+            f"<｜tool▁call▁begin｜>function<｜tool▁sep｜>{name}\n```json\n{_json(arguments)}\n```<｜tool▁call▁end｜>"
+        ),
+        frame="<｜tool▁calls▁begin｜>{}<｜tool▁calls▁end｜>",
+    ),
+    "kimi": Family(
+        template("<|tool_call_begin|>{{ c.id }}<|tool_call_argument_begin|>{{ f.arguments | tojson }}"),
+        lambda name, arguments: (
+            f"<|tool_call_begin|>functions.{name}:7<|tool_call_argument_begin|>{_json(arguments)}<|tool_call_end|>"
+        ),
+        between="",
+        frame="<|tool_calls_section_begin|>{}<|tool_calls_section_end|>",
+    ),
+    "muse": Family(
+        template(
+            'to={{ f.name }}<|message|><atem:function_calls><atem:invoke name="{{ f.name }}">{{ f.arguments }}',
+            reply="<|start|>assistant",
+        ),
+        _muse,
+        between="<|eom|><|start|>assistant",
+        thought=" to=self<|message|>{}<|eom|><|start|>assistant",
+        answer=" to=user<|message|>{}",
+        preamble=" to=user<|message|>{}<|eom|><|start|>assistant",
+        bare_strings=True,
     ),
     "generic": Family(template_source("chatml"), _hermes),
 }

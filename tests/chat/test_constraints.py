@@ -14,6 +14,7 @@ from tests.chat.families import CLOCK, FAMILIES, NOW, OSLO, TOOLS, read, templat
 
 YEAR = {"type": "object", "properties": {"name": {"type": "string", "pattern": r"^\d{4}$"}}, "required": ["name"]}
 TREE = {"type": "object", "properties": {"kids": {"type": "array", "items": {"$ref": "#"}}}}
+VALUE_ENDS = {"<parameter": "\n</parameter>", "<arg_": "</arg_value>", "<atem:p": "</atem:parameter>", "": "</think>"}
 
 
 class Stop(pydantic.BaseModel, extra="forbid", strict=True):
@@ -40,7 +41,7 @@ def test_auto_leaves_text_free_and_calls_valid(exchange, allows, family):
         assert not allows(asked, family.calls(("weather", wrong)))
     assert not allows(asked, family.calls(OSLO)[:-3])
     if family.between is not None:
-        assert allows(asked, "Let me see.\n" + family.calls(OSLO, NOW))
+        assert allows(asked, family.preamble.format("Let me see.\n") + family.calls(OSLO, NOW))
         assert not allows(asked, family.calls(("unknown", {})))
         assert not allows(exchange(family.source, tools=TOOLS, parallel=False), family.calls(OSLO, NOW))
 
@@ -98,7 +99,7 @@ def test_whatever_the_grammar_allows_is_read_as_valid_calls(exchange, tokenizer,
             logits = np.zeros(len(tokenizer), np.float32)
             logits[liked] = 2
             # Left to chance, a marker of many tokens would never come.
-            queue = queue or tokenizer.encode("\n</parameter>" if "<parameter" in text else "</think>")
+            queue = queue or tokenizer.encode(next(end for sign, end in VALUE_ENDS.items() if sign in text))
             logits[queue.pop(0)] += 30 * (len(text) % 50 < 35)
             if (token := sampler.sample(logits)) in tokenizer.end_of_generation:
                 _, content, calls = read(asked, text + stream.flush())

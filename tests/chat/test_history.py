@@ -119,13 +119,29 @@ def test_a_begun_answer_closes_open_reasoning(exchange):
         ("mistralai-Ministral-3-14B-Reasoning-2512", "mistral"),
         ("google-gemma-4-31B-it", "gemma"),
         ("openai-gpt-oss-120b", "harmony"),
+        ("unsloth-mistral-Devstral-Small-2507", "mistral"),
+        ("ibm-granite-granite-3.3-2B-Instruct", "granite"),
+        ("ibm-granite-granite-4.0", "hermes"),
+        ("ibm-granite-granite-4.1", "hermes"),
+        ("LFM2-8B-A1B", "lfm"),
+        ("LFM2.5-Instruct", "lfm"),
+        ("LFM2.5-8B-A1B", "lfm"),
+        ("LFM3", "xml"),
+        ("GLM-4.6", "glm"),
+        ("GLM-4.7-Flash", "glm"),
+        ("deepseek-ai-DeepSeek-V3.1", "deepseek"),
+        ("deepseek-ai-DeepSeek-R1-Distill-Qwen-32B", "deepseek-fenced"),
+        ("moonshotai-Kimi-K2", "kimi"),
+        ("Kimi-K2-Instruct", "kimi"),
+        ("Kimi-K2-Thinking", "kimi"),
+        ("muse-glimmer", "muse"),
+        ("HuggingFaceTB-SmolLM3-3B", "generic"),
         ("google-gemma-2-2b-it", "generic"),
         ("microsoft-Phi-3.5-mini-instruct", "generic"),
     ],
 )
-def test_published_templates(exchange, allows, tokenizer, llama_cpp_source, name, kind):
-    path = llama_cpp_source / "models" / "templates" / f"{name}.jinja"
-    source, tools = path.read_text(), [*TOOLS, ODD, Tool("f", "", SCHEMA)]
+def test_published_templates(exchange, allows, tokenizer, published, name, kind):
+    source, tools = published(name), [*TOOLS, ODD, Tool("f", "", SCHEMA)]
     check_messy(exchange, tokenizer, source, tools)
     asked = exchange(source, tools=tools, variables={"enable_thinking": False})
     assert "probe-small" in asked.text()
@@ -133,8 +149,8 @@ def test_published_templates(exchange, allows, tokenizer, llama_cpp_source, name
     assert read(asked, FAMILIES[kind].calls(OSLO)) == ("", "", [OSLO])
 
 
-def test_mistral_nemo_sees_the_system_prompt_after_a_tool_result(exchange, llama_cpp_source):
-    source = (llama_cpp_source / "models" / "templates" / "mistralai-Mistral-Nemo-Instruct-2407.jinja").read_text()
+def test_mistral_nemo_sees_the_system_prompt_after_a_tool_result(exchange, published):
+    source = published("mistralai-Mistral-Nemo-Instruct-2407")
     asking = [said("system", "Be brief."), *ASK]
     answered = [*asking, called({"name": "clock", "arguments": "{}"}), said("tool", "noon")]
     before, after = (exchange(source, messages, tools=TOOLS).text() for messages in (asking, answered))

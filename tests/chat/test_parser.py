@@ -14,7 +14,7 @@ AWKWARD = "weather", {"city": 'a "b" \\ {é}\n</tool_call> 😀', "more": [1.5, 
 def test_reasoning_content_and_calls_come_apart(exchange, family):
     asked, thought = exchange(family.source, tools=TOOLS), "Hm." if family.thought else ""
     calls = [AWKWARD] if family.between is None else [AWKWARD, NOW, OSLO]
-    if family is XML:  # where a string is bare, so that one without a schema stays one
+    if family.bare_strings:  # so that one without a schema stays one
         calls[0] = "weather", {"city": AWKWARD[1]["city"]}
     assert read(asked, family.thought.format(thought) + family.calls(*calls)) == (thought, "", calls)
     assert read(asked, family.thought.format(thought) + family.answer.format("A < B\n")) == (thought, "A < B\n", [])
@@ -52,7 +52,8 @@ def test_arguments_stream_and_stay_open_when_cut_off(exchange, family):
 def test_what_is_no_call_is_content(exchange, family):
     text = family.calls(("unknown", {"a": 1}))
     reasoning, content, calls = read(exchange(family.source, tools=TOOLS), text)
-    assert (reasoning, content, calls) == (('{"a": 1}', "", []) if family is HARMONY else ("", text, []))
+    addressed = family in (HARMONY, FAMILIES["muse"])  # where the user is not the recipient
+    assert (reasoning, content, calls) == ((text.partition("<|message|>")[2], "", []) if addressed else ("", text, []))
 
 
 def test_a_fault_closes_the_arguments_and_keeps_the_rest(exchange):

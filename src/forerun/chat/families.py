@@ -1,5 +1,7 @@
 """The chat formats that can be asked for by name, under llama.cpp's names."""
 
+from importlib.resources import files
+
 from forerun.errors import InputError
 
 
@@ -33,19 +35,24 @@ _FAMILIES = {
     ),
 }
 CHATML = _FAMILIES["chatml"][1]
+_IN_FILES = "gemma3", "gemma4", "mistral-v7-tekken"
 
 
 def template_source(given: str) -> str:
     """The Jinja source for a family's name. Jinja itself passes through."""
-    if given.strip().lower() in _FAMILIES:
-        return _FAMILIES[given.strip().lower()][1]
+    if (name := given.strip().lower()) in _FAMILIES:
+        return _FAMILIES[name][1]
+    if name in _IN_FILES:
+        return (files("forerun.chat") / "templates" / f"{name}.jinja").read_text("utf-8")
     if "{{" not in given and "{%" not in given:
-        raise InputError(f"{given!r:.40} is neither Jinja nor one of {', '.join(_FAMILIES)}")
+        raise InputError(f"{given!r:.40} is neither Jinja nor one of {', '.join([*_FAMILIES, *_IN_FILES])}")
     return given
 
 
 def family_source(source: str) -> str:
     """The plain format that a template is a variation of."""
+    if "<|turn>" in source:
+        return template_source("gemma4")
     for marker, plain in _FAMILIES.values():
         if marker in source:
             return plain

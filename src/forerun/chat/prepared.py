@@ -25,7 +25,8 @@ class PreparedChat:
     """One request's prompt, and what reads the replies to it. Raises InputError, naming the field."""
 
     def __init__(self, template: ChatTemplate, chat: Chat) -> None:
-        self._template, self._chat, self._capabilities = template, chat, capabilities_of(template)
+        self._chat, self._capabilities = chat, capabilities_of(template)
+        self._template = template = self._capabilities.template
         self._tools = [] if chat.choice == "none" else list({tool.name: tool for tool in chat.tools}.values())
         self._required = chat.choice not in ("auto", "none")
         if self._required and not chat.tools:
@@ -82,6 +83,7 @@ class PreparedChat:
         tools = list(map(described, self._tools))
         messages = arranged(messages, tools, capabilities)
         variables = {
+            **self._reasoning_variables(),
             **chat.variables,
             "tools": tools if tools and not isinstance(capabilities.form, Generic) else capabilities.no_tools,
         }
@@ -91,6 +93,15 @@ class PreparedChat:
 
         messages = with_system_shown(messages, render)
         return (messages, variables), render(messages)
+
+    def _reasoning_variables(self) -> Json:
+        """Reasoning is on by default, as in llama-server. Some templates know its options by other names."""
+        given = self._chat.variables
+        variables = {"enable_thinking": True} if self._capabilities.thinks else {}
+        for name, other in ("enable_thinking", "thinking"), ("reasoning_effort", "reasoning_strength"):
+            if name in given and name not in self._template.source:
+                variables[other] = given[name]
+        return variables
 
     def _ending(self, content: str, reasoning: str) -> tuple[list[tuple[str, str]], Prose | Literal["either"]]:
         """What a begun reply adds to the prompt, as pairs of markup and text, and where that leaves the model."""

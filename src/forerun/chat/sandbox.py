@@ -10,6 +10,7 @@ from jinja2 import TemplateSyntaxError, nodes
 from jinja2.ext import Extension, loopcontrols
 from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
+from jinja2.visitor import NodeTransformer
 
 from forerun.errors import InputError, ModelError
 
@@ -22,6 +23,20 @@ class _GenerationBlocks(Extension):
     def parse(self, parser: Parser) -> list[nodes.Node]:
         next(parser.stream)
         return parser.parse_statements(("name:endgeneration",), drop_needle=True)
+
+
+class _OwnList(list[Any]):
+    """One that the template has made itself, and so may change. Those for Kimi K2 keep a queue of calls in one."""
+
+
+class _MarkOwnLists(NodeTransformer):
+    def visit_List(self, node: nodes.List) -> nodes.Node:
+        return node if node.items else nodes.Filter(node, "own_list", [], [], None, None, lineno=node.lineno)
+
+
+class _Environment(ImmutableSandboxedEnvironment):
+    def is_safe_attribute(self, obj: Any, attr: str, value: Any) -> bool:
+        return (type(obj) is _OwnList and attr in ("append", "pop")) or super().is_safe_attribute(obj, attr, value)
 
 
 def _refuse(reason: object) -> NoReturn:
@@ -39,13 +54,11 @@ def _one_line(message: object) -> str:
 
 class SandboxedTemplate:
     def __init__(self, source: str) -> None:
-        environment = ImmutableSandboxedEnvironment(
-            trim_blocks=True, lstrip_blocks=True, extensions=[loopcontrols, _GenerationBlocks]
-        )
-        environment.filters["tojson"] = _to_json
+        environment = _Environment(trim_blocks=True, lstrip_blocks=True, extensions=[loopcontrols, _GenerationBlocks])
+        environment.filters.update(tojson=_to_json, own_list=_OwnList)
         environment.globals.update(raise_exception=_refuse, strftime_now=lambda layout: datetime.now().strftime(layout))
         try:
-            self._template = environment.from_string(source)
+            self._template = environment.from_string(_MarkOwnLists().visit(environment.parse(source)))
         except TemplateSyntaxError as error:
             raise ModelError(f"the chat template is not valid at line {error.lineno}: {_one_line(error)}") from None
         except (RecursionError, SyntaxError, ValueError) as error:  # beyond what Python can compile

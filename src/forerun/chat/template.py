@@ -2,10 +2,12 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
+from copy import copy
 from functools import cached_property
 from re import Pattern
 from typing import Any, Self
 
+from forerun.chat.fallback import fallback_for
 from forerun.chat.families import CHATML
 from forerun.chat.masking import Mask, any_opener, spelled_opener
 from forerun.chat.messages import normalize
@@ -19,6 +21,8 @@ from forerun.text.tokenizer import Tokenizer
 # An encoder-decoder model knows no roles, and would repeat ChatML's markup in its answer.
 _BARE = "{{ messages | map(attribute='content') | join('\\n') }}{{ eos_token }}"
 
+Rewriter = Callable[[Mapping[str, Any]], Mapping[str, Any]]
+
 
 class ChatTemplate:
     """A Jinja chat template. Further `variables`, such as `tools`, reach it under their names."""
@@ -26,6 +30,8 @@ class ChatTemplate:
     def __init__(self, tokenizer: Tokenizer, source: str, encoder: MediaEncoder | None = None) -> None:
         self.tokenizer, self.source, self.encoder = tokenizer, source, encoder
         self.is_default = False
+        self.fallback = ""  # the name of the format, if it was chosen for want of a template
+        self._rewrite: Rewriter = lambda inputs: inputs
         self._controls = {tokenizer.tokens[token] for token in tokenizer.control} - {""}
 
     @classmethod
@@ -38,12 +44,22 @@ class ChatTemplate:
         *,
         bare: bool = False,
     ) -> Self:
-        """The override, or the model's template, or one marked `is_default`: ChatML, or with `bare` only the texts."""
-        source = override or file.get("tokenizer.chat_template", str, "")
-        default = _BARE if bare else CHATML
-        template = cls(tokenizer, CHATML if source == "chatml" else source or default, encoder)
-        template.is_default = not source
+        """The override, or the model's template, or the format of its vocabulary, or with `bare` only the texts.
+
+        It is marked `is_default` if nothing shows that the model was tuned for chat.
+        """
+        if source := override or file.get("tokenizer.chat_template", str, ""):
+            return cls(tokenizer, CHATML if source == "chatml" else source, encoder)
+        name, source, converses = ("plain text", _BARE, False) if bare else fallback_for(tokenizer)
+        template = cls(tokenizer, source, encoder)
+        template.fallback, template.is_default = name, not converses
         return template
+
+    def rewritten(self, rewrite: Rewriter) -> Self:
+        """A copy whose variables go through `rewrite` last of all, so that it may add control tokens."""
+        other = copy(self)
+        other._rewrite = rewrite
+        return other
 
     def render(
         self, messages: Sequence[Mapping[str, Any]], *, add_generation_prompt: bool = True, **variables: Any
@@ -155,4 +171,4 @@ class ChatTemplate:
         named = {"bos": tokenizer.bos, "eos": tokenizer.eos, "unk": tokenizer.unk, "pad": tokenizer.pad}
         given = {f"{kind}_token": "" if token is None else tokenizer.tokens[token] for kind, token in named.items()}
         options = {"tools": None, "documents": None, "add_generation_prompt": add_generation_prompt}
-        return self._compiled(given | options | dict(inputs))
+        return self._compiled(given | options | dict(self._rewrite(inputs)))

@@ -1,11 +1,9 @@
 """Arranges a mended history in the turns that a template takes."""
 
 from collections.abc import Callable, Iterator, Sequence
-from itertools import groupby
+from itertools import count, groupby
 
-from forerun.chat.calls.gemma import Gemma
 from forerun.chat.calls.generic import Generic, as_text
-from forerun.chat.calls.harmony import Harmony
 from forerun.chat.capabilities import TemplateCapabilities
 from forerun.chat.conversation import Json
 
@@ -18,6 +16,8 @@ def arranged(messages: list[Json], tools: Sequence[Json], capabilities: Template
         messages = as_text(messages, tools)
     if capabilities.form.one_call_a_turn:
         messages = list(_one_by_one(messages))
+    if capabilities.form.id_pattern:
+        messages = list(_renumbered(messages, capabilities.form.id_pattern))
     messages = _with_system(messages, capabilities)
     if capabilities.alternates:
         messages = list(_alternating(messages))
@@ -25,7 +25,7 @@ def arranged(messages: list[Json], tools: Sequence[Json], capabilities: Template
         capabilities.alternates or tools or capabilities.thinks
     ):
         messages.insert(messages[0]["role"] == "system", {"role": "user", "content": ""})  # these look for the question
-    return list(map(_with_thinking, messages)) if isinstance(capabilities.form, Gemma | Harmony) else messages
+    return list(map(_with_thinking, messages)) if capabilities.form.prose_is_reasoning else messages
 
 
 def with_system_shown(messages: list[Json], render: Callable[[list[Json]], str]) -> list[Json]:
@@ -56,10 +56,23 @@ def _one_by_one(messages: list[Json]) -> Iterator[Json]:
                 yield result
 
 
+def _renumbered(messages: list[Json], pattern: str) -> Iterator[Json]:
+    """In a mended history, the nth result is that of the nth call."""
+    calls, results = count(), count()
+    for message in messages:
+        if message["role"] == "tool":
+            yield message | {"tool_call_id": pattern.format(name=message["name"], number=next(results))}
+        elif given := message.get("tool_calls"):
+            ids = (pattern.format(name=call["function"]["name"], number=next(calls)) for call in given)
+            yield message | {"tool_calls": [call | {"id": one} for call, one in zip(given, ids, strict=True)]}
+        else:
+            yield message
+
+
 def _with_system(messages: list[Json], capabilities: TemplateCapabilities) -> list[Json]:
     """A system message that the template cannot take becomes the user's, in place, so the prefix before it holds."""
-    count = next((at for at, message in enumerate(messages) if message["role"] != "system"), len(messages))
-    first, rest = [_joined(messages[:count])] if count else [], messages[count:]
+    end = next((at for at, message in enumerate(messages) if message["role"] != "system"), len(messages))
+    first, rest = [_joined(messages[:end])] if end else [], messages[end:]
     if not capabilities.takes_later_system:
         rest = [message | {"role": "user"} if message["role"] == "system" else message for message in rest]
     if first and not capabilities.takes_system:
@@ -83,7 +96,7 @@ def _alternating(messages: list[Json]) -> Iterator[Json]:
 
 
 def _with_thinking(message: Json) -> Json:
-    """Beside a call, gpt-oss's template takes reasoning or content, and Gemma's ends the model's turn after content."""
+    """Beside a call, gpt-oss's template takes reasoning or content, Muse's drops content, and Gemma's ends the turn."""
     thought = message.get("reasoning_content") or message.get("thinking")
     if "tool_calls" in message:
         thought, message = "\n\n".join(filter(None, (thought, message["content"]))), message | {"content": ""}

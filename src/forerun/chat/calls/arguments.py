@@ -4,14 +4,23 @@ import json
 import re
 from string import hexdigits
 
+from forerun.chat.conversation import Json
 from forerun.chat.fragments import Output
 from forerun.chat.reader import Reader, Reading, Sink
+from forerun.chat.schemas import Signature, kind_of
 
 _ATOM = re.compile(r"[-+.\w]*")
 _NUMBER = re.compile(r"-?(0|[1-9][0-9]*)(\.[0-9]+)?([eE][-+]?[0-9]+)?")
 _CLOSERS = {"{": "}", "[": "]"}
 
 PYTHON_WORDS = {"True": "true", "False": "false", "None": "null"}  # as templates print them in the history
+
+
+def python_words(signature: Signature, part: Json) -> list[str]:
+    """Those that a part of a schema allows."""
+    if any("enum" in branch for branch in signature.branches(part)):
+        return []
+    return [word for word, text in PYTHON_WORDS.items() if kind_of(json.loads(text)) in signature.kinds(part)]
 
 
 def quoted(text: str) -> str:
@@ -39,11 +48,14 @@ def close_arguments(reader: Reader, output: Output, closers: str, unsent: str) -
 class Notation:
     """JSON. Faults in its strings, such as a raw line feed or an unknown escape, are mended."""
 
-    quote = '"'
+    quotes: tuple[str, ...] = ('"',)
 
-    def read_string(self, reader: Reader, sink: Sink) -> Reading[bool]:
+    def read_string(self, reader: Reader, sink: Sink, quote: str) -> Reading[bool]:
         """After its opening quote. Returns whether it was closed."""
-        while (marker := (yield from reader.until(escaping(sink), '"', "\\"))) == "\\":
+        while (marker := (yield from reader.until(escaping(sink), quote, "\\"))) == "\\":
+            if "'" in self.quotes and (yield from reader.accept("'")):
+                sink("'")
+                continue
             escape = yield from reader.accept(*'"\\/bfnrtu')
             for _ in range(4 if escape == "u" else 0):
                 escape += yield from reader.accept(*hexdigits)
@@ -52,21 +64,26 @@ class Notation:
 
     def read_key(self, reader: Reader) -> Reading[str]:
         """As JSON, or "" if none comes."""
-        if not (yield from reader.spaced(self.quote)):
+        if not (quote := (yield from reader.spaced(*self.quotes))):
             return ""
         pieces: list[str] = []
-        closed = yield from self.read_string(reader, pieces.append)
+        closed = yield from self.read_string(reader, pieces.append, quote)
         reader.keep(key := "".join(pieces) + '"' * closed)
         return '"' + key
 
-    def read_object(self, reader: Reader, output: Output, name: str) -> Reading[bool]:
-        """Begins a call, whose opening brace has been read. Returns whether its arguments were whole."""
+    def read_keyword(self, reader: Reader) -> Reading[str]:
+        """Likewise, between the parentheses of a call."""
+        return (yield from self.read_key(reader))
+
+    def read_object(self, reader: Reader, output: Output, name: str, closer: str = "}") -> Reading[bool]:
+        """Begins a call, whose opening brace or parenthesis has been read. Returns whether its arguments were whole."""
         output.call(name)
         output.arguments("{")
         closers, first = ["}"], True
         while closers:
             reader.taken()
-            if (yield from reader.spaced(closers[-1])):
+            keywords = closer == ")" and len(closers) == 1
+            if (yield from reader.spaced(closer if keywords else closers[-1])):
                 output.arguments(closers.pop())
                 first = False
                 continue
@@ -76,17 +93,17 @@ class Notation:
                     break
                 unsent = ", "
             if closers[-1] == "}":
-                unsent += (key := (yield from self.read_key(reader)))
-                if not (key and (yield from reader.spaced(":"))):
+                unsent += (key := (yield from (self.read_keyword if keywords else self.read_key)(reader)))
+                if not (key and (yield from reader.spaced("=" if keywords else ":"))):
                     break
                 unsent += ": "
-            opener = yield from reader.spaced("{", "[", self.quote)
+            opener = yield from reader.spaced("{", "[", *self.quotes)
             if first := opener in _CLOSERS:
                 output.arguments(unsent + opener)
                 closers.append(_CLOSERS[opener])
             elif opener:
                 output.arguments(unsent + '"')
-                output.arguments('"' * (yield from self.read_string(reader, output.arguments)))
+                output.arguments('"' * (yield from self.read_string(reader, output.arguments, opener)))
             else:
                 atom = yield from reader.run(_ATOM)
                 atom = PYTHON_WORDS.get(atom, atom)

@@ -1,11 +1,12 @@
 """What a format provides, and the shape of a reply that most formats share."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Literal, NamedTuple
 
+from forerun.chat.conversation import Json
 from forerun.chat.fragments import Output, Prose
 from forerun.chat.reader import Reader, Reading
 from forerun.chat.rules import BLANKS, GAP, Rules, escaped
@@ -44,6 +45,18 @@ class Format(ABC):
     thinking: Thinking | None = None  # if the format has its own
     answer_opener = ""
     one_call_a_turn = False
+    prose_is_reasoning = False  # whether its templates take no content beside a call
+    id_pattern = ""  # of a call's id, with its `name` and `number`, if the model reads them there
+    answer_tags: tuple[str, str] | None = None  # that may stand around the content after reasoning
+
+    @property
+    def example(self) -> str:
+        """A call, for the model to see if its template does not introduce the tools."""
+        return ""
+
+    def write_calls(self, calls: Sequence[Json]) -> str:
+        """As the model writes them, given their names and arguments. Needed only if its templates leave them out."""
+        raise NotImplementedError
 
     @abstractmethod
     def call_rule(self, rules: Rules, name: str, signature: Signature) -> str:
@@ -89,6 +102,9 @@ class Format(ABC):
             read_marker(output, plan, reader.taken())
             sink = partial(output.prose, "reasoning" if plan.apart else "content")
             read_marker(output, plan, (yield from reader.until(sink, thinking.closer)))
+            if self.answer_tags and plan.apart and (yield from reader.spaced(self.answer_tags[0])):
+                read_marker(output, plan, reader.taken())
+                yield from reader.until(output.content, self.answer_tags[1])
         output.muted = plan.required
         if plan.tools:
             yield from self.read_body(reader, output, plan)
@@ -125,6 +141,14 @@ def read_closer(reader: Reader, closer: str) -> Reading[None]:
     """A call is whole without it."""
     if (yield from reader.spaced(closer)):
         reader.taken()
+
+
+def read_row(reader: Reader, *texts: str) -> Reading[bool]:
+    """Whether the texts come in a row, each after any blanks."""
+    for text in texts:
+        if not (yield from reader.spaced(text)):
+            return False
+    return True
 
 
 def spaced_pattern(*texts: str) -> str:

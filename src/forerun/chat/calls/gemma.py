@@ -17,10 +17,10 @@ _BARE = re.compile(r"[^:{}<,\s]([^:{}<,]*[^:{}<,\s])?")
 
 
 class _Notation(Notation):
-    quote = _QUOTE
+    quotes = (_QUOTE,)
 
-    def read_string(self, reader: Reader, sink: Sink) -> Reading[bool]:
-        return bool((yield from reader.until(escaping(sink), _QUOTE)))
+    def read_string(self, reader: Reader, sink: Sink, quote: str) -> Reading[bool]:
+        return bool((yield from reader.until(escaping(sink), quote)))
 
     def read_key(self, reader: Reader) -> Reading[str]:
         if key := (yield from super().read_key(reader)):
@@ -33,6 +33,7 @@ class Gemma(Format):
     opener, closer = "<|tool_call>", "<tool_call|>"
     markers = opener, closer, _QUOTE, "<|channel>", "<channel|>"
     thinking = Thinking("<|channel>thought", "<channel|>", ("\n", "\n", ""))
+    prose_is_reasoning = True
 
     def call_rule(self, rules: Rules, name: str, signature: Signature) -> str:
         arguments = _Values(rules, signature).object(signature.root)

@@ -18,6 +18,7 @@ _ANALYSIS, _COMMENTARY, _FINAL = (_CHANNEL + name for name in ("analysis", "comm
 class Harmony(Format):
     thinking = Thinking(_ANALYSIS + _MESSAGE, _END + _NEXT)
     answer_opener = _FINAL + _MESSAGE
+    prose_is_reasoning = True
     one_call_a_turn = True  # the token that ends a call ends the reply
 
     def call_rule(self, rules: Rules, name: str, signature: Signature) -> str:

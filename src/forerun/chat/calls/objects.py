@@ -1,9 +1,12 @@
-"""Calls that are JSON objects with a name and arguments: Hermes and Qwen, Llama 3, and Mistral's lists."""
+"""Calls that are JSON objects with a name and arguments: Hermes and Qwen, Llama 3, Mistral and Granite 3."""
 
+import json
 import re
+from collections.abc import Sequence
 
 from forerun.chat.calls.arguments import JSON, quoted
-from forerun.chat.calls.base import Format, Plan, Tools, read_closer, spaced_pattern
+from forerun.chat.calls.base import Format, Plan, Tools, read_closer, read_row, spaced_pattern
+from forerun.chat.conversation import Json
 from forerun.chat.fragments import Output
 from forerun.chat.reader import Reader, Reading
 from forerun.chat.rules import GAP, Rules
@@ -22,30 +25,23 @@ def _object_rule(rules: Rules, name: str, signature: Signature, more: str = "") 
     return f"/{spaced_pattern('{')}{_head(name)}/ {GAP} {arguments} /{more}{spaced_pattern('}')}/"
 
 
-def _read_row(reader: Reader, *texts: str) -> Reading[bool]:
-    for text in texts:
-        if not (yield from reader.spaced(text)):
-            return False
-    return True
-
-
 def _read_object(reader: Reader, output: Output, tools: Tools) -> Reading[bool]:
     """Returns whether it was a whole call."""
     if not (yield from reader.spaced("{")):
         return False
-    if (yield from reader.spaced('"type"')) and not (yield from _read_row(reader, ":", '"function"', ",")):
+    if (yield from reader.spaced('"type"')) and not (yield from read_row(reader, ":", '"function"', ",")):
         return False
     names = {quoted(name): name for name in tools}
     if not (
-        (yield from _read_row(reader, '"name"', ":"))
+        (yield from read_row(reader, '"name"', ":"))
         and (name := (yield from reader.spaced(*names)))
         and (yield from reader.spaced(","))
         and (yield from reader.spaced('"arguments"', '"parameters"'))
-        and (yield from _read_row(reader, ":", "{"))
+        and (yield from read_row(reader, ":", "{"))
         and (yield from JSON.read_object(reader, output, names[name]))
     ):
         return False
-    if (yield from _read_row(reader, ",", '"id"', ":", '"')):  # the server gives ids of its own
+    if (yield from read_row(reader, ",", '"id"', ":", '"')):  # the server gives ids of its own
         yield from reader.run(_ID)
         yield from reader.accept('"')
     yield from read_closer(reader, "}")
@@ -64,6 +60,9 @@ class Hermes(Format):
     def read_call(self, reader: Reader, output: Output, tools: Tools) -> Reading[None]:
         if (yield from _read_object(reader, output, tools)):
             yield from read_closer(reader, self.closer)
+
+    def write_calls(self, calls: Sequence[Json]) -> str:
+        return "\n".join(f"{self.opener}\n{json.dumps(call, ensure_ascii=False)}\n{self.closer}" for call in calls)
 
 
 class MistralList(Format):
@@ -84,6 +83,17 @@ class MistralList(Format):
         while more and (yield from _read_object(reader, output, tools)):
             if not (more := (yield from reader.spaced(","))):
                 yield from read_closer(reader, "]")
+
+
+class Granite(MistralList):
+    """<|tool_call|>[{"name": "f", "arguments": {...}}, ...]"""
+
+    opener = "<|tool_call|>"
+    markers = (opener,)
+    answer_tags = "<response>", "</response>"
+
+    def write_calls(self, calls: Sequence[Json]) -> str:
+        return self.opener + json.dumps(calls, ensure_ascii=False)
 
 
 class Llama(Format):

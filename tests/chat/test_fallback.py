@@ -1,0 +1,96 @@
+"""Models whose files have no chat template."""
+
+import pytest
+
+from forerun.chat.conversation import Tool
+from forerun.chat.families import family_source, template_source
+from forerun.chat.template import ChatTemplate
+from tests.chat.families import ASK, TOOLS
+from tests.chat.test_history import MESSY, ODD, SCHEMA, called, said
+from tests.text.vocabularies import bpe
+
+GEMMA3 = ["<bos>", "<eos>", "<start_of_turn>", "<end_of_turn>"]
+GEMMA4 = ["<bos>", "<eos>", "<|turn>", "<turn|>"]
+LLAMA3 = ["<s>", "<|end_of_text|>", "<|eot_id|>", "<|start_header_id|>", "<|end_header_id|>"]
+SMOLLM3 = [*LLAMA3, "<|im_start|>", "<|im_end|>"]
+MISTRAL = ["<s>", "</s>", "[INST]", "[/INST]", "[SYSTEM_PROMPT]", "[ARGS]"]
+FIRST = 259  # the id of the first control token
+
+PLACE = {"type": "object", "description": "Where.", "properties": {"y": {"type": "number"}}, "required": ["y"]}
+FIELDS = {
+    "Zone": {"type": "string", "enum": ["b", "a"], "nullable": True},
+    "at": PLACE,
+    "via": {"type": "array", "description": "Stops.", "items": PLACE},
+    "tags": {"type": "array", "items": {"type": "string", "enum": ["x"]}},
+}
+TYPED = [Tool("go", "Travels.", {"type": "object", "properties": FIELDS, "required": ["at"]}), Tool("clock")]
+GO = {"name": "go", "arguments": {"via": [{"y": 1.5}], "at": {"y": 2}, "Zone": "a", "fast": True}}
+TALK = [said("system", " Be brief. "), said("user", " Hi\n"), said("assistant", "Hello. ", reasoning="Hm."), *ASK]
+ROUND = [called(GO, {"name": "clock"}, reasoning="First this."), said("tool", " Gone. "), said("tool", "noon")]
+
+
+@pytest.mark.parametrize(
+    ("control", "keys", "title", "family", "converses"),
+    [
+        (GEMMA3, {"eos_token_ids": [FIRST + 1, FIRST + 3]}, "", "gemma3", True),
+        (GEMMA3, {"add_padding_token": False}, "", "gemma3", True),
+        (GEMMA3, {}, "Gemma 3 4b It", "gemma3", True),
+        (GEMMA3, {}, "Gemma 3 4b", "gemma3", False),
+        (GEMMA3, {"eos_token_ids": [FIRST + 1, FIRST + 3]}, "gemma-3-4b-pt", "gemma3", False),
+        (GEMMA4, {"eos_token_ids": [FIRST + 1, FIRST + 3]}, "", "gemma4", True),
+        (GEMMA4, {"add_padding_token": False}, "", "gemma4", False),
+        (LLAMA3, {}, "Meta-Llama-3-8B", "llama3", False),
+        (SMOLLM3, {"eos_token_id": FIRST + 2}, "", "llama3", True),
+        (SMOLLM3, {"eos_token_id": FIRST + 6}, "", "chatml", True),
+        (MISTRAL, {}, "Mistral Small 3.2 24B Instruct 2506", "mistral-v7-tekken", True),
+        (MISTRAL, {}, "Ministral 3 8B Base", "mistral-v7-tekken", False),
+        (["<s>", "</s>"], {}, "Some Instruct", "chatml", False),
+    ],
+)
+def test_the_vocabulary_tells_the_format_but_not_that_a_model_chats(build, control, keys, title, family, converses):
+    tokenizer = build(bpe(control=control, metadata={"general.name": title or None}, **keys))
+    template = ChatTemplate.of(tokenizer.file, tokenizer)
+    assert (template.source, not template.is_default) == (template_source(family), converses)
+    assert ChatTemplate.of(tokenizer.file, tokenizer, "{{ 1 }}").render(ASK) == "1"
+
+
+@pytest.mark.parametrize("thinking", [{}, {"enable_thinking": False}])
+@pytest.mark.parametrize(
+    "messages", [ASK, TALK, TALK + ROUND, TALK + ROUND * 2, [*TALK, *ROUND, said("assistant", "Done."), *ASK]]
+)
+@pytest.mark.parametrize("tools", [[], TYPED])
+def test_gemma_4_gets_its_publishers_prompts(exchange, published, messages, tools, thinking):
+    ours, theirs = (
+        exchange(source, messages, tools=tools, variables=thinking)
+        for source in (template_source("gemma4"), published("google-gemma-4-31B-it"))
+    )
+    assert (ours.text(), ours.constraints) == (theirs.text(), theirs.constraints)
+
+
+def test_gemma_4_takes_any_history_and_schema(exchange):
+    text = exchange(template_source("gemma4"), MESSY, tools=[*TOOLS, ODD, Tool("f", "", SCHEMA)]).text()
+    assert all(word in text for word in ["probe-small", *(f"w{at}" for at in range(12))])
+    assert text.count("<|turn>") == text.count("<turn|>") + 1
+
+
+def test_the_small_gemma_4_gets_no_empty_thought(build):
+    tokenizer = build(bpe(control=GEMMA4, architecture="g", metadata={"g.embedding_length_per_layer_input": 256}))
+    template = ChatTemplate.of(tokenizer.file, tokenizer)
+    assert template.render(ASK, enable_thinking=False) == "<bos><|turn>user\nRain in Oslo?<turn|>\n<|turn>model\n"
+    assert family_source(template.source) == template_source("gemma4")
+
+
+def test_gemma_3_gets_its_publishers_prompts(exchange, published, tokenizer):
+    source, history = template_source("gemma3"), [said("system", "Be brief."), said("user", "Hi"), *TALK[2:], *ROUND]
+    for messages in ASK, TALK[1:], history:
+        assert exchange(source, messages).text() == exchange(published("google-gemma-2-2b-it"), messages).text()
+    expected = "<s><start_of_turn>user\n Be brief. \n\nHi<end_of_turn>\n<start_of_turn>model\n"
+    assert ChatTemplate(tokenizer, source).render(TALK[:2]) == expected
+
+
+@pytest.mark.parametrize("name", ["unsloth-mistral-Devstral-Small-2507", "mistralai-Ministral-3-14B-Reasoning-2512"])
+def test_mistral_gets_its_publishers_prompts(exchange, published, name):
+    messages = [{key: one for key, one in message.items() if key != "reasoning"} for message in TALK + ROUND]
+    for tools in [], TYPED:
+        ours = exchange(template_source("mistral-v7-tekken"), messages, tools=tools)
+        assert ours.text() == exchange(published(name), messages, tools=tools).text()
