@@ -15,7 +15,7 @@ HEAD = """# Options
 
 An option has one name, as a Python argument and as a field of a request to the server or of a batch row. \
 `None` or `null` means the default. On the command line of `serve` and `batch`, a request option sets the default of \
-every request.
+every request. A model's own [sampling defaults](sampling.md#a-models-own-defaults) take the place of those below.
 
 `forerun COMMAND --help` also lists the flags that belong to one command."""
 

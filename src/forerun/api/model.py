@@ -29,6 +29,7 @@ from forerun.errors import ContextOverflowError, InputError, naming
 from forerun.graph.prompt import Prompt
 from forerun.options import checked, with_defaults
 from forerun.sampling import Sampler
+from forerun.sampling.defaults import sampling_defaults, suppressed_tokens
 
 _log = logging.getLogger(__name__)
 
@@ -46,6 +47,8 @@ class Model:
         self.runtime = load(name, self.options, **backend)
         self.tokenizer, self.n_ctx = self.runtime.tokenizer, self.runtime.n_ctx
         self.lora_scales = tuple(scale for _, scale in self.options["lora"])  # as they were loaded
+        self.sampling_defaults = sampling_defaults(self.runtime.file)  # the publisher's, which a request overrides
+        self._suppressed = suppressed_tokens(self.runtime.file, len(self.tokenizer))
         self.worker = Worker(self.runtime.engine, slots)
 
     @overload
@@ -57,7 +60,7 @@ class Model:
         if isinstance(request, EmbedRequest):
             return Embeddings(self.runtime, request, self.scope(request.owner, request.lora_scales))
         self._require_a_decoder()
-        options = _filled(request.options)
+        options = _filled(cast(GenerationOptions, {**self.sampling_defaults, **request.options}))
         try:
             if isinstance(request, ChatRequest):
                 return self._chat(self._prepared(request.messages, options), options, request.owner)
@@ -168,7 +171,7 @@ class Model:
                 request = Request(
                     session.lanes,
                     min(session.room, limit) if limit >= 0 else session.room,
-                    Sampler(options, self.tokenizer, history, self.n_ctx, number),
+                    Sampler(options, self.tokenizer, history, self.n_ctx, number, self._suppressed),
                     self.tokenizer,
                     stop=cast(list[str], options["stop"]),
                     until=until,

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from forerun.convert.folder import Weights, read_json
+from forerun.convert.generation import add_sampling
 from forerun.convert.plan import plan_tensors
 from forerun.convert.pooling import read_dense_layers, read_pooling
 from forerun.convert.source import ModelPlan, add_metadata, check_sizes, files_in, native_outtype, new_writer
@@ -44,6 +45,7 @@ def read_checkpoint(folder: Path, name: str, *, vocab_only: bool = False) -> Mod
 
     writer = new_writer(architecture, "model", name)
     add_metadata(writer, metadata)
+    add_sampling(writer, folder)
     add_vocabulary(writer, folder, config, checkpoint)
     return ModelPlan(writer, tensors, files_in(folder), native_outtype(weights))
 

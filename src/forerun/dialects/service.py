@@ -4,7 +4,7 @@ import asyncio
 import time
 from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any, cast
 
@@ -28,9 +28,10 @@ _THINKING = "enable_thinking", "reasoning_effort"
 class Service:
     def __init__(self, config: ServiceConfig, queue: int | None = None, **backend: Any) -> None:
         """`queue` is how many generations may wait for a slot."""
-        self.config, self.name, self.created = config, config.name, int(time.time())
+        self.name, self.created = config.name, int(time.time())
         self.slots = Slots(config.slots, queue)
         self.model = Model(config.model, config.load, self.slots, **backend)
+        self.config = replace(config, defaults=cast(ChatOptions, {**self.model.sampling_defaults, **config.defaults}))
         if not self.model.runtime.program.encodes:  # a default that cannot work shows now
             self.model.submit(GenerateRequest([[0]], only_generation(config.defaults)))
         self.scales: dict[int, Sequence[float]] = {}  # of the adapters, for each owner who has set them

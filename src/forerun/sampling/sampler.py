@@ -20,22 +20,32 @@ from forerun.text import Tokenizer
 if TYPE_CHECKING:
     from forerun.sampling.grammar import Grammar
 
+_USERS_BANS = "logit_bias and ignore_eos"
+
 
 class Sampler:
     """A draw depends on the seed and the token's index alone, so it is the same however the row came to be computed.
 
     Its state advances only on the tokens that it returns. `history` is the text before them, for the penalties.
+    It never returns one of `suppressed`.
     """
 
     def __init__(
-        self, options: SamplingOptions, tokenizer: Tokenizer, history: Sequence[int], n_ctx: int, choice: int = 0
+        self,
+        options: SamplingOptions,
+        tokenizer: Tokenizer,
+        history: Sequence[int],
+        n_ctx: int,
+        choice: int = 0,
+        suppressed: Sequence[int] = (),
     ) -> None:
         options = with_defaults(SamplingOptions, options)
         self._cfg_scale, self._choice = options["cfg_scale"], f" {choice}" if choice else ""
         self.candidates = Candidates(np.empty(0, np.float32))  # that the last token was drawn from
         self.seed = secrets.randbits(32) if options["seed"] in (None, -1, 2**32 - 1) else options["seed"]
         self._count = 0
-        self._biases = _biases(options, tokenizer)
+        self._biases = _biases(options, tokenizer, suppressed)
+        self._bans = "logit_bias, ignore_eos and the model's suppressed tokens" if suppressed else _USERS_BANS
         self._chain = Chain(options, tokenizer, history, n_ctx, self._uniform)
         self._grammar: Grammar | None = None
         if options["grammar"] or options["json_schema"] is not None:
@@ -52,11 +62,11 @@ class Sampler:
             logits = negative + np.float32(self._cfg_scale) * (logits - negative)
         if self._biases:
             logits[self._biases[0]] += self._biases[1]
-            self._require_a_token(logits, "logit_bias and ignore_eos ban every token")
+            self._require_a_token(logits, f"{self._bans} ban every token")
         token, chance = self._draw(logits.copy() if self._grammar else logits, "token")
         if self._grammar and not self._grammar.allows(token):  # a mask costs far more than asking about one token
             logits[~self._grammar.allowed()] = -np.inf
-            self._require_a_token(logits, "the grammar allows no token that logit_bias and ignore_eos leave")
+            self._require_a_token(logits, f"the grammar allows no token that {self._bans} leave")
             token, chance = self._draw(logits, "constrained")
 
         self._count += 1
@@ -86,8 +96,10 @@ class Sampler:
             raise InputError(otherwise)
 
 
-def _biases(options: SamplingOptions, tokenizer: Tokenizer) -> tuple[list[int], Floats] | None:
-    sums = dict.fromkeys(tokenizer.end_of_generation if options["ignore_eos"] else (), -math.inf)
+def _biases(
+    options: SamplingOptions, tokenizer: Tokenizer, suppressed: Sequence[int]
+) -> tuple[list[int], Floats] | None:
+    sums = dict.fromkeys([*suppressed, *(tokenizer.end_of_generation if options["ignore_eos"] else ())], -math.inf)
     for token, bias in biases(options["logit_bias"]):
         if not 0 <= token < len(tokenizer):
             raise InputError(f"logit_bias names token {token}, outside the vocabulary of {len(tokenizer)}")
