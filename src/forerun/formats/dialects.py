@@ -49,3 +49,10 @@ def rename_key(file: "GGUFFile", old: str, new: str) -> None:
 def rename_tensors(file: "GGUFFile", old_ending: str, new_ending: str) -> None:
     for name in [name for name in file.tensors if name.endswith(old_ending)]:
         file.tensors.setdefault(name.removesuffix(old_ending) + new_ending, file.tensors.pop(name))
+
+
+def rename_architecture(file: "GGUFFile", new: str) -> None:
+    old = f"{file.architecture}."
+    for key in [key for key in file.metadata if key.startswith(old)]:
+        file.metadata[f"{new}.{key.removeprefix(old)}"] = file.metadata.pop(key)
+    file.metadata["general.architecture"] = new
