@@ -189,7 +189,7 @@ class ChatOptions(GenerationOptions, total=False):
             None,
             "whether the model reasons before it answers",
             (Flag("-rea --reasoning", _parse_thinking, "on|off|auto", implies=True),),
-            default_text="the template's choice",
+            default_text="on, if the template has reasoning",
         ),
     ]
     reasoning_effort: Annotated[

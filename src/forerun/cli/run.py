@@ -127,7 +127,7 @@ def _chat(
     args: argparse.Namespace, writer: Writer, options: ChatOptions, images: list[str], keyboard: Keyboard | None
 ) -> None:
     if writer.model.template.is_default:
-        log.warning("the model has no chat template, so ChatML is used")
+        log.warning("the model has no chat template, so %s is used", writer.model.template.fallback)
     chat = Conversation(writer, options)
     chat.messages, chat.images = args.earlier, images
     if args.system_prompt:
