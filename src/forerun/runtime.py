@@ -5,19 +5,20 @@ import os
 import sys
 from collections.abc import Sequence
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from forerun import hub, models
 from forerun.backends.choice import choose_device, open_backend
+from forerun.backends.footprint import dry_layout
 from forerun.cache.identity import Identity
 from forerun.drafting.options import DraftOptions
 from forerun.engine.context import Context, all_logits
 from forerun.engine.drafters import Drafters
 from forerun.engine.engine import Engine
 from forerun.errors import InputError, ModelError
-from forerun.formats.gguf import GGUFFile
+from forerun.formats.dialects import standardize
 from forerun.graph.backend import BackendOptions
 from forerun.graph.batch import Limits
 from forerun.graph.ops import Floats
@@ -26,6 +27,7 @@ from forerun.graph.state import LOGGED_ROWS
 from forerun.media.options import MediaOptions
 from forerun.media.source import SourceEncoder
 from forerun.models.adjustments import Adjustments
+from forerun.models.side_files import SideFile, side_file
 from forerun.runner import Runner
 from forerun.text import Tokenizer
 
@@ -39,6 +41,61 @@ _DRAFT_SHARE = 0.25  # a draft model's KV pool takes a quarter of the cap
 ModelName = str | os.PathLike[str]
 
 
+class TracedModel:
+    """All that follows from a model's header: what is wrong with one shows here, before any weight is loaded."""
+
+    def __init__(self, found: hub.Located, adjustments: Adjustments | None = None, n_ctx: int = 0) -> None:
+        self.file, self._projector = found.open(), found.projector
+        if (side := side_file(self.file)) not in (
+            None,
+            SideFile.PROJECTOR,
+            SideFile.VOCABULARY,
+        ):  # those have their own
+            raise ModelError(f"{self.file.path} is {side}, not a model")
+        standardize(self.file)
+        self.architecture = models.load(self.file, adjustments, n_ctx)
+        self.program = self.architecture.program()
+        self.tokenizer = Tokenizer(self.file)
+        if len(self.tokenizer) != self.program.vocab_size:
+            sizes = f"the vocabulary has {len(self.tokenizer)} tokens, but the weights have {self.program.vocab_size}"
+            raise ModelError(f"{self.file.path}: {sizes}")
+        positions = self.program.most_positions or sys.maxsize
+        if n_ctx > positions:
+            raise InputError(f"the model has learned {positions} positions, too few for a context of {n_ctx}")
+        # An encoder-decoder model's context holds the encoder's text, and then the decoder's.
+        texts = 2 if self.program.source else 1
+        self.trained_context = texts * self.architecture.context_length
+        self.n_ctx = n_ctx or min(texts * self.architecture.default_context, positions)
+
+    def vision(self, options: BackendOptions, media: MediaOptions) -> "Vision | None":
+        """A projector that the user has named must work. One that only came with the model may fail."""
+        if isinstance(media.projector, Path):
+            return self._vision(hub.Located(media.projector), options, media)
+        if media.projector and self._projector:
+            try:
+                return self._vision(self._projector, options, media)
+            except ModelError as error:
+                _log.warning("the model will take only text: %s", error)
+        elif media.least_tokens or media.most_tokens:
+            _log.warning("the tokens of an image have no effect without a projector")
+        return None
+
+    def _vision(self, projector: hub.Located, options: BackendOptions, media: MediaOptions) -> "Vision":
+        from forerun.media.vision import Vision
+
+        standardize(file := projector.open())
+        vision = Vision(file, options, media)
+        vision.check_fit(self.program, self.tokenizer)
+        return vision
+
+
+def check_headers(found: hub.Located, adjustments: Adjustments | None = None, n_ctx: int = 0) -> hub.Located:
+    """A `hub.Check` that is the real load, but for the weights."""
+    traced, options = TracedModel(found, adjustments, n_ctx), BackendOptions()
+    dry_layout(traced.program, options)
+    return found if traced.vision(options, MediaOptions()) else replace(found, projector=None)
+
+
 class Runtime:
     def __init__(
         self,
@@ -49,27 +106,19 @@ class Runtime:
         media: MediaOptions | None = None,
     ) -> None:
         device = choose_device(options)
-        self.file = GGUFFile(hub.resolve(model))
-        architecture = models.load(self.file, adjustments, options.n_ctx)
-        self.program, self.trained_context = architecture.program(), architecture.context_length
-        self.tokenizer = Tokenizer(self.file)
-        if len(self.tokenizer) != self.program.vocab_size:
-            sizes = f"the vocabulary has {len(self.tokenizer)} tokens, but the weights have {self.program.vocab_size}"
-            raise ModelError(f"{self.file.path}: {sizes}")
-        positions = self.program.most_positions or sys.maxsize
-        if options.n_ctx > positions:
-            raise InputError(f"the model has learned {positions} positions, too few for a context of {options.n_ctx}")
-        self.trained_context *= 2 if self.program.source else 1  # the encoder's text, and then the decoder's
+        found = hub.locate(model, partial(check_headers, adjustments=adjustments, n_ctx=options.n_ctx))
+        traced = TracedModel(found, adjustments, options.n_ctx)
+        self.file, self.program, self.tokenizer = traced.file, traced.program, traced.tokenizer
+        self.trained_context, n_ctx = traced.trained_context, traced.n_ctx
         if options.n_ctx > self.trained_context:
             _log.warning("the model was trained on a context of %d, not %d", self.trained_context, options.n_ctx)
-        self.vision = self._open_vision(model, options, media or MediaOptions())
+        self.vision = traced.vision(options, media or MediaOptions())
 
         # Whatever can be wrong with drafting shows before the weights take their time to load.
         small = self._open_draft_model(drafting.model, options) if drafting.model else None
         self._drafters = Drafters(drafting, self.tokenizer, small)
         if drafting.model:
             options = replace(options, cache_share=1 - _DRAFT_SHARE)
-        n_ctx = options.n_ctx or min(self.trained_context, positions)
         at_once = n_ctx if self.program.encodes else self.vision.rows_at_once if self.vision else 1
         self.backend = open_backend(self.program, replace(options, step_rows=max(options.step_rows, at_once)), device)
         pool = self.backend.layout.tokens
@@ -113,18 +162,6 @@ class Runtime:
         if self.program.encodes or self.source:
             raise InputError("the low-level interface, logits and prompt caches are only for decoder models")
         return self.engine
-
-    def _open_vision(self, model: ModelName, options: BackendOptions, media: MediaOptions) -> "Vision | None":
-        path = hub.projector_of(model, self.file.path) if media.projector is True else media.projector
-        if not isinstance(path, Path):
-            if media.least_tokens or media.most_tokens:
-                _log.warning("the tokens of an image have no effect without a projector")
-            return None
-        from forerun.media.vision import Vision
-
-        vision = Vision(GGUFFile(path), options, media)
-        vision.check_fit(self.program, self.tokenizer)
-        return vision
 
     def _open_draft_model(self, model: ModelName, options: BackendOptions) -> Runner:
         options = replace(options, n_ctx=0, cache_share=_DRAFT_SHARE, device="none")

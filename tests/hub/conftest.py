@@ -5,12 +5,17 @@ import pytest
 from huggingface_hub import constants
 
 from tests.checkpoints import make_checkpoint
+from tests.hub.files import Files
 from tests.hub.server import Hub
 
 
 @pytest.fixture(autouse=True)
 def cache(tmp_path, monkeypatch):
     monkeypatch.setenv("FORERUN_CACHE", str(tmp_path / "cache"))
+    monkeypatch.setenv("OLLAMA_MODELS", str(tmp_path / "ollama"))
+    monkeypatch.setenv("LLAMA_CACHE", str(tmp_path / "llama.cpp"))
+    for variable in "HF_HUB_CACHE", "HUGGINGFACE_HUB_CACHE":
+        monkeypatch.delenv(variable, raising=False)
     monkeypatch.chdir(tmp_path)
     return tmp_path / "cache" / "models"
 
@@ -41,13 +46,19 @@ def hub(tmp_path, monkeypatch):
     monkeypatch.setattr(
         constants, "HUGGINGFACE_CO_URL_TEMPLATE", server.url + "/{repo_id}/resolve/{revision}/{filename}"
     )
-    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "huggingface"))
+    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "huggingface" / "hub"))
     monkeypatch.setattr(constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", True)
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
     yield server
     server.proceed.set()
     server.shutdown()
     server.server_close()
+
+
+@pytest.fixture(scope="session")
+def ready(sighted):
+    """Makes GGUF files, as in ready("m-Q8_0.gguf", "mmproj-F16.gguf") or ready.adapter("a.gguf")."""
+    return Files(sighted("qwen2vl"))
 
 
 @pytest.fixture(scope="session")

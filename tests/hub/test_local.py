@@ -25,8 +25,8 @@ def test_a_file_is_returned_as_it_is(tmp_path, cache):
     assert not cache.exists()
 
 
-def test_files_and_cached_models_import_nothing_heavy(folder, hub):
-    hub.repositories["org/repo"] = {"m.gguf": b"GGUF"}
+def test_files_and_cached_models_import_nothing_heavy(folder, hub, ready):
+    hub.repositories["org/repo"] = ready("m.gguf")
     names = [str(resolve("org/repo")), "org/repo", str(folder)]
     resolve(folder)
     script = "import sys, forerun.hub; [*map(forerun.hub.resolve, sys.argv[1:])]; print(*sys.modules)"

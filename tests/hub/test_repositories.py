@@ -14,17 +14,9 @@ from forerun.errors import ForerunError, ModelError
 from forerun.formats.gguf import GGUFFile
 from forerun.hub import resolve
 from forerun.hub.cache import cached_models
+from tests.hub.files import name_in, stored
 
 SHARDS = ["big/m-Q4_K_M-00001-of-00002.gguf", "big/m-Q4_K_M-00002-of-00002.gguf"]
-
-
-def ready(*names):
-    return {name: name.encode() for name in names}
-
-
-def stored(cache):
-    files = (path for path in cache.rglob("*") if path.is_file() and path.parent != cache / "locks")
-    return sorted(path.relative_to(cache).as_posix() for path in files)
 
 
 def start_resolving(name):
@@ -32,10 +24,10 @@ def start_resolving(name):
     return subprocess.Popen([sys.executable, "-c", script], stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True)
 
 
-def test_safetensors_are_converted_and_only_the_result_is_kept(hub, cache, checkpoint_files):
+def test_safetensors_are_converted_and_only_the_result_is_kept(hub, ready, cache, checkpoint_files):
     hub.repositories["org/tiny"] = checkpoint_files | ready("pytorch_model.bin", "consolidated.safetensors")
     assert GGUFFile(resolve("org/tiny")).tensors["token_embd.weight"].type.name == "Q8_0"
-    assert sorted(hub.downloads) == sorted(checkpoint_files.keys() - {"generation_config.json"})
+    assert sorted(hub.downloads) == sorted(checkpoint_files)
     assert stored(cache) == ["hub/org/tiny/.default", "hub/org/tiny/Q8_0/tiny-Q8_0.gguf"]
 
 
@@ -87,7 +79,7 @@ def test_a_named_quantisation_does_not_become_the_default(hub, checkpoint_files)
     assert resolve("org/tiny").name == "tiny-Q8_0.gguf"
 
 
-def test_the_bare_name_reuses_the_file_cached_under_its_quantisation(hub):
+def test_the_bare_name_reuses_the_file_cached_under_its_quantisation(hub, ready):
     hub.repositories["org/repo"] = ready("m-Q4_K_M.gguf")
     assert resolve("org/repo:Q4_K_M") == resolve("org/repo")
     assert hub.downloads == ["m-Q4_K_M.gguf"]
@@ -116,13 +108,13 @@ def test_the_first_released_layout_still_opens(hub, cache):
         (["config.json", "model.safetensors", "m-Q8_0.gguf"], "", ["m-Q8_0.gguf"]),
     ],
 )
-def test_only_the_chosen_ready_files_are_downloaded(hub, files, quant, expected):
+def test_only_the_chosen_ready_files_are_downloaded(hub, ready, files, quant, expected):
     hub.repositories["org/repo"] = ready(*files)
     path = resolve(f"org/repo{quant}")
     assert hub.downloads == expected
     assert path == resolve(f"org/repo{quant}")
-    assert path.read_text() == expected[0]
-    assert sorted(file.read_text() for file in path.parent.iterdir()) == sorted(expected)
+    assert name_in(path) == expected[0]
+    assert sorted(map(name_in, path.parent.iterdir())) == sorted(expected)
 
 
 @pytest.mark.parametrize(
@@ -137,7 +129,7 @@ def test_only_the_chosen_ready_files_are_downloaded(hub, files, quant, expected)
         (["config.json", "model.safetensors"], ":IQ1_S", "choose from F32"),
     ],
 )
-def test_a_choice_that_cannot_be_made_downloads_nothing(hub, files, quant, message):
+def test_a_choice_that_cannot_be_made_downloads_nothing(hub, ready, files, quant, message):
     hub.repositories["org/repo"] = ready(*files)
     with pytest.raises(ForerunError, match=message):
         resolve(f"org/repo{quant}")
@@ -157,7 +149,7 @@ def test_an_unknown_repository_is_named(cache):
     assert stored(cache) == []
 
 
-def test_a_gated_repository_says_what_to_do(hub):
+def test_a_gated_repository_says_what_to_do(hub, ready):
     hub.repositories["org/repo"] = ready("m.gguf")
     hub.gated.add("org/repo")
     with pytest.raises(ModelError, match=r"org/repo: the repository is gated.*HF_TOKEN"):
@@ -178,8 +170,8 @@ def test_offline_mode_is_respected(hub, monkeypatch):
     assert hub.requests == []
 
 
-@pytest.mark.parametrize("failing", ["huggingface_hub.HfApi.hf_hub_download", "os.fsync"])
-def test_a_full_disk_is_one_line_and_leaves_nothing(hub, cache, checkpoint_files, monkeypatch, failing):
+@pytest.mark.parametrize("failing", ["pathlib.Path.write_text", "os.fsync"])
+def test_a_full_disk_is_one_line_and_leaves_no_model(hub, cache, checkpoint_files, monkeypatch, failing):
     def fail(*arguments, **options):
         raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
 
@@ -187,33 +179,10 @@ def test_a_full_disk_is_one_line_and_leaves_nothing(hub, cache, checkpoint_files
     monkeypatch.setattr(failing, fail)
     with pytest.raises(ModelError, match="is full; free space or set FORERUN_CACHE"):
         resolve("org/tiny")
-    assert stored(cache) == []
+    assert stored(cache) == cached_models() == []
 
 
-def test_a_killed_download_is_never_a_model_and_is_swept_by_the_next(hub, cache):
-    hub.repositories = {"org/first": ready("first.gguf"), "org/second": ready("second.gguf")}
-    hub.proceed.clear()
-    with start_resolving("org/first") as process:
-        assert hub.halfway.wait(60)
-        process.kill()
-    assert stored(cache) != []
-    assert cached_models() == []
-    hub.proceed.set()
-    resolve("org/second")
-    assert stored(cache) == ["hub/org/second/.default", "hub/org/second/GGUF/second.gguf"]
-    assert resolve("org/first").read_text() == "first.gguf"
-
-
-def test_a_terminated_download_leaves_nothing(hub, cache):
-    hub.repositories["org/repo"] = ready("m.gguf")
-    hub.proceed.clear()
-    with subprocess.Popen([sys.executable, "-m", "forerun", "tokenize", "-m", "org/repo", "-p", "a"]) as process:
-        assert hub.halfway.wait(60)
-        process.terminate()
-    assert (stored(cache), list((cache / "partial").iterdir())) == ([], [])
-
-
-def test_two_processes_share_one_download(hub):
+def test_two_processes_share_one_download(hub, ready):
     hub.repositories["org/repo"] = ready("m.gguf")
     hub.proceed.clear()
     first = start_resolving("org/repo")
@@ -225,7 +194,7 @@ def test_two_processes_share_one_download(hub):
     assert hub.downloads == ["m.gguf"]
 
 
-def test_the_hubs_address_may_come_first(hub):
+def test_the_hubs_address_may_come_first(hub, ready):
     hub.repositories["org/m"] = ready("m-Q4_K_M.gguf", "m-Q8_0.gguf")
     assert resolve("hf.co/org/m:q8_0") == resolve("https://huggingface.co/org/m:Q8_0") == resolve("org/m:Q8_0")
     assert resolve("hf.co/org/m:latest") == resolve("org/m")

@@ -1,17 +1,23 @@
-"""`forerun inspect`: a GGUF file's metadata and tensors, in gguf-dump's layout."""
+"""`forerun inspect`: whether a model runs here, and its metadata and tensors in gguf-dump's layout."""
 
 import argparse
 import json
 import math
 import sys
 from collections.abc import Iterator
-from itertools import chain
+from dataclasses import asdict, replace
 from typing import Any
 
 import numpy as np
 
 from forerun import hub
+from forerun.api.load_options import ContextOptions, EngineOptions, LoadOptions
+from forerun.cli.flags import add_options, given_options
+from forerun.cli.options import rounded_context
+from forerun.cli.requirements import requirements
 from forerun.formats.gguf import GGUFFile
+from forerun.graph.backend import BackendOptions
+from forerun.options import declared
 
 _PREVIEW_ITEMS = 6
 _PREVIEW_CHARACTERS = 60
@@ -21,17 +27,31 @@ def configure(parser: argparse.ArgumentParser) -> None:
     model = parser.add_mutually_exclusive_group(required=True)
     model.add_argument("name", nargs="?", metavar="MODEL", help="a GGUF file, a checkpoint folder or org/repo[:QUANT]")
     model.add_argument("-m", "--model", "-hf", help="the same, as an option")
+    parser.add_argument("--summary", action="store_true", help="say only whether it runs here, and in how much memory")
     parser.add_argument("--no-tensors", action="store_true", help="show only the metadata")
     parser.add_argument("--json", action="store_true", help="print JSON, with strings in full")
     parser.add_argument("--json-array", action="store_true", help="print JSON, with arrays in full too")
+    add_options(parser, ContextOptions, "context")
+    add_options(parser, EngineOptions, "KV cache", declared(EngineOptions).keys() - {"cache_type_k", "cache_type_v"})
 
 
 def run(args: argparse.Namespace) -> None:
-    file = GGUFFile(hub.resolve(args.name if args.model is None else args.model), as_written=True)
+    given = given_options(args, LoadOptions)
+    options = BackendOptions(
+        n_ctx=rounded_context(given.get("n_ctx") or 0),
+        key_type=given.get("cache_type_k", BackendOptions.key_type),
+        value_type=given.get("cache_type_v", BackendOptions.value_type),
+    )
+    found = hub.preview(args.name if args.model is None else args.model)
+    found = replace(found, file=(file := found.open()))
+    # The file is described first, as it is written, since the loader restates it.
     if args.json or args.json_array:
-        print(json.dumps(_report(file, tensors=not args.no_tensors, arrays=args.json_array)))
+        report = {} if args.summary else _report(file, tensors=not args.no_tensors, arrays=args.json_array)
+        print(json.dumps(report | asdict(requirements(found, options))))
         return
-    lines = chain(_metadata_lines(file), () if args.no_tensors else _tensor_lines(file))
+    dump = [] if args.summary else [*_metadata_lines(file), *(() if args.no_tensors else _tensor_lines(file))]
+    summary = list(map(_inert, requirements(found, options).lines()))
+    lines = dump + summary if sys.stdout.isatty() else summary + dump  # where it stays in sight
     sys.stdout.buffer.writelines(f"{line}\n".encode() for line in lines)  # UTF-8 whatever the locale
 
 

@@ -1,11 +1,14 @@
-"""`forerun models`: list or remove cached models."""
+"""`forerun models`: list, fetch or remove cached models."""
 
 import argparse
 import json
 import logging
+import os
+from collections.abc import Callable
 
-from forerun.errors import ModelError
-from forerun.hub.cache import cache_folder, cached_models, remove
+from forerun import hub
+from forerun.errors import ForerunError, ModelError
+from forerun.hub.cache import cache_folder, cached_models, partial_downloads, remove
 
 log = logging.getLogger(__name__)
 
@@ -15,37 +18,57 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.set_defaults(json=False)
     listing = actions.add_parser("list", help="show the cached models and their sizes")
     listing.add_argument("--json", action="store_true", help="print each model's name, path and size in bytes as JSON")
+    pull = actions.add_parser("pull", help="download or convert models ahead of their use, and print their paths")
+    pull.add_argument("names", nargs="+", metavar="NAME", help="org/repo[:QUANT], or a checkpoint's folder")
+    pull.add_argument("-hft", "--hf-token", metavar="TOKEN", help="for a private repository (default: $HF_TOKEN)")
     removal = actions.add_parser("rm", help="delete models from the cache")
     removal.add_argument("names", nargs="+", metavar="NAME", help="a listed name; without :QUANT, every quantisation")
 
 
 def run(args: argparse.Namespace) -> None:
     if args.action == "rm":
-        _remove(args.names)
+        _for_each(args.names, _remove)
+    elif args.action == "pull":
+        if args.hf_token:
+            os.environ["HF_TOKEN"] = args.hf_token
+        _for_each(args.names, _pull)
     else:
         _list(args.json)
 
 
 def _list(as_json: bool) -> None:
-    models = cached_models()
+    models = [*cached_models(), *partial_downloads()]
     if as_json:
-        print(json.dumps([{"name": model.name, "path": str(model.path), "size": model.size} for model in models]))
+        rows = [{"name": one.name, "path": str(one.path), "size": one.size} for one in models]
+        print(
+            json.dumps([row | {"partial": True} if one.partial else row for row, one in zip(rows, models, strict=True)])
+        )
         return
     if not models:
         log.info("no models are cached in %s", cache_folder())
     width = max((len(model.name) for model in models), default=0)
     for model in models:
-        print(f"{model.name:<{width}}  {model.size / 1e6:8.1f} MB")
+        print(f"{model.name:<{width}}  {model.size / 1e6:8.1f} MB{'  partial' * model.partial}")
 
 
-def _remove(names: list[str]) -> None:
-    """Like `rm`, goes on past a name that is not there, and fails at the end."""
+def _pull(name: str) -> None:
+    from forerun.runtime import check_headers
+
+    print(hub.locate(name, check_headers).path, flush=True)
+
+
+def _remove(name: str) -> None:
+    for removed in remove(name):
+        print(f"removed {removed}")
+
+
+def _for_each(names: list[str], action: Callable[[str], None]) -> None:
+    """Like `rm`, goes on past a name that fails, and fails at the end."""
     problems = []
     for name in names:
         try:
-            for removed in remove(name):
-                print(f"removed {removed}")
-        except ModelError as error:
+            action(name)
+        except ForerunError as error:
             problems.append(str(error))
     if problems:
         raise ModelError("; ".join(problems))

@@ -29,6 +29,8 @@ TOKENIZER_FILES = (
     "tokenizer.model",
     "spiece.model",
     "sentencepiece.bpe.model",
+    "tekken.json",
+    "tiktoken.model",
     "vocab.txt",
     "vocab.json",
     "merges.txt",

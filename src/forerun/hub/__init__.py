@@ -4,31 +4,65 @@ import os
 from pathlib import Path
 
 from forerun.errors import ModelError
-from forerun.hub.listing import choose_projector
-from forerun.hub.names import local_path, missing, parse_name
+from forerun.hub import folders, ollama
+from forerun.hub.listing import Check, Located
+from forerun.hub.names import has_hub_address, local_path, missing, naming_errors, parse_name
+from forerun.hub.on_disk import OnDisk
+
+__all__ = ["Check", "Located", "locate", "preview", "resolve"]
 
 
 def resolve(name: str | os.PathLike[str]) -> Path:
-    """Returns the GGUF file for a path to one, for a Hugging Face folder, or for `org/repo[:QUANT]`.
+    """The file of a model that need not run here, as for its vocabulary."""
+    return locate(name).path
 
-    Repositories are downloaded and safetensors are converted, once. For a split model the first shard is returned.
+
+def locate(name: str | os.PathLike[str], check: Check | None = None) -> Located:
+    """Takes the path of a GGUF file or of a folder, `org/repo[:QUANT]`, or the name of a model that Ollama holds.
+
+    Repositories are downloaded and safetensors are converted, once. `check` sees the headers before a download.
     """
+    source, quant = _parse(name)
+    if isinstance(source, Path):
+        return folders.locate(source, quant)
+    if isinstance(source, Located):
+        return source
+    with naming_errors(source.repository):
+        if found := source.find():
+            return found
+
+        from forerun.hub import sources
+
+        return sources.fetch(source, check)
+
+
+def preview(name: str | os.PathLike[str]) -> Located:
+    """Like `locate`, but of a model that is not here yet it gives only the headers, and stores nothing."""
+    source, quant = _parse(name)
+    if isinstance(source, Path):
+        return folders.preview(source, quant)
+    if isinstance(source, Located):
+        return source
+    with naming_errors(source.repository):
+        if found := source.find():
+            return found
+
+        from forerun.hub import sources
+
+        return sources.preview(source) or sources.fetch(source, None)
+
+
+def _parse(name: str | os.PathLike[str]) -> tuple[Located | Path | OnDisk, str | None]:
+    """A file, a folder or a repository."""
     if not isinstance(name, str | os.PathLike):
         raise ModelError(f"a model's name must be a string or a path, not {name!r:.40}")
     if (path := local_path(name)).is_file():
-        return path
-    source, quant = parse_name(os.fspath(name))
-    if isinstance(source, Path) and not source.is_dir():
-        raise ModelError(f"{source} is not a folder") if source.exists() else missing(os.fspath(name))
-
-    from forerun.hub import sources
-
-    return sources.from_folder(source, quant) if isinstance(source, Path) else sources.from_repository(source, quant)
-
-
-def projector_of(name: str | os.PathLike[str], model: Path) -> Path | None:
-    """The projector that came with a model, if that was named as a folder or a repository."""
-    if local_path(name).is_file():
-        return None
-    chosen = choose_projector(path.name for path in model.parent.iterdir())
-    return model.with_name(chosen) if chosen else None
+        return Located(path), None
+    source, quant = parse_name(text := os.fspath(name))
+    if isinstance(source, str):
+        return OnDisk(source, quant, only_hub=has_hub_address(text)), quant
+    if source.is_dir():
+        return source, quant
+    if found := ollama.find(text):
+        return found, None
+    raise ModelError(f"{source} is not a folder") if source.exists() else missing(text)

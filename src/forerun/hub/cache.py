@@ -1,11 +1,11 @@
-"""The folder of downloaded and converted models. Its layout is a stored format, which docs/models.md describes."""
+"""The folder of downloaded and converted models. Its layout is a stored format, which docs/downloads.md describes."""
 
 import errno
 import hashlib
 import logging
 import os
 import shutil
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -14,11 +14,14 @@ from platformdirs import user_cache_path
 
 from forerun.errors import ModelError
 from forerun.formats.atomic import replacing
-from forerun.hub.listing import is_projector
+from forerun.hub.listing import GGUFListing, Located, has_projector_name
 from forerun.hub.names import local_path, split_quant
+from forerun.hub.precision import default_outtype
 
 log = logging.getLogger(__name__)
 
+CHECKPOINT = "CHECKPOINT"  # in place of a quantisation, for the files from which any can be converted
+_SETTLED = ".settled"  # marks an entry that the hub has confirmed, though it looks like a wrong choice
 _DEFAULT = ".default"  # the quantisation that the bare name stands for
 _SOURCE = ".source"  # the path of the folder that was converted
 
@@ -33,6 +36,7 @@ class CachedModel:
     name: str  # as `resolve` and `remove` take it
     path: Path
     size: int  # in bytes, over all shards and the projector
+    partial: bool = False  # then `path` is the folder of an unfinished download
 
 
 class SourceCache:
@@ -50,20 +54,45 @@ class SourceCache:
         # Spellings that differ in case share a folder on some file systems, so they share a lock.
         self._key = _digest(str(source).lower())
         self._scratch = cache_folder() / "partial" / self._key
+        self._downloads = cache_folder() / "downloads" / (source if isinstance(source, str) else self._key)
 
     def quants(self) -> list[str]:
         return sorted({path.parent.name for path in _gguf_files(self.folder, "*/*")})
 
     def files(self, quant: str) -> list[Path]:
         """The model's, and then its projector."""
-        return sorted(_gguf_files(self.folder / quant, "*"), key=lambda path: is_projector(path.name))
+        return sorted(_gguf_files(self.folder / quant, "*"), key=lambda path: has_projector_name(path.name))
 
-    def find(self, quant: str | None) -> Path | None:
-        """The model's file, or its first shard, if it is cached."""
-        if quant is None:
-            with suppress(FileNotFoundError):
-                quant = os.fsdecode((self.folder / _DEFAULT).read_bytes()).strip()
-        return self.files(quant)[0] if quant is not None and quant in self.quants() else None
+    def default(self) -> str | None:
+        with suppress(FileNotFoundError):
+            return os.fsdecode((self.folder / _DEFAULT).read_bytes()).strip()
+        return None
+
+    def find(self, quant: str) -> Located | None:
+        """None also for an entry that has lost a file, so that it is fetched again."""
+        if quant in self.quants():
+            with suppress(ModelError):
+                return GGUFListing.of_folder(self.folder / quant).locate(None)
+        return None
+
+    def is_settled(self, quant: str) -> bool:
+        return (self.folder / quant / _SETTLED).exists()
+
+    def settle(self, quant: str) -> None:
+        (self.folder / quant / _SETTLED).touch()
+
+    def downloads(self) -> list[str]:
+        """The quantisations whose download has begun."""
+        return sorted(path.name for path in self._downloads.glob("*") if _size(path))
+
+    def download_folder(self, quant: str) -> Path:
+        """Unlike the folder that `locked` yields, it outlasts a failure."""
+        return self._downloads / quant
+
+    def discard_download(self, quant: str) -> None:
+        shutil.rmtree(self.download_folder(quant), ignore_errors=True)
+        with suppress(OSError):  # unless it holds another
+            self._downloads.rmdir()
 
     @contextmanager
     def locked(self) -> Iterator[Path]:
@@ -90,35 +119,49 @@ class SourceCache:
                 finally:
                     shutil.rmtree(self._scratch, ignore_errors=True)
         except OSError as error:
-            if error.errno in (errno.ENOSPC, errno.EDQUOT):
-                raise ModelError(f"the disk of {cache_folder()} is full; free space or set FORERUN_CACHE") from error
+            if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+                kept = "; what was fetched is kept" * bool(self.downloads())
+                advice = f"free space or set FORERUN_CACHE ({error.strerror}){kept}"
+                raise ModelError(f"the disk of {cache_folder()} is full; {advice}") from error
             raise
 
-    def add(self, quant: str, files: list[Path]) -> Path:
-        """Moves finished files into the cache, in place of what `quant` held, and returns the first."""
+    def add(self, quant: str, files: list[Path]) -> Located:
+        """Moves finished files into the cache, in place of what `quant` held."""
         entry = self._scratch / ".new"
         entry.mkdir()
         for file in files:
             with file.open("rb+") as finished:  # or a power cut could leave the name without the data
                 os.fsync(finished.fileno())
             file.rename(entry / file.name)
+        return self.add_folder(quant, entry.rename)
+
+    def add_folder(self, quant: str, move_to: Callable[[Path], object]) -> Located:
         self.folder.mkdir(parents=True, exist_ok=True)
         if isinstance(self._source, Path):
             self._note(_SOURCE, str(self._source))
         self.discard(quant)
-        entry.rename(self.folder / quant)
-        return self.folder / quant / files[0].name
+        move_to(self.folder / quant)
+        return GGUFListing.of_folder(self.folder / quant).locate(None)
 
     def set_default(self, quant: str) -> None:
         self._note(_DEFAULT, quant)
 
     def discard(self, quant: str) -> None:
         with suppress(FileNotFoundError):
-            (self.folder / quant).rename(self._scratch / f".old-{quant}")
+            (self.folder / quant).rename(old := self._scratch / f".old-{quant}")
+            shutil.rmtree(old, ignore_errors=True)
 
     def _note(self, name: str, text: str) -> None:
+        self.folder.mkdir(parents=True, exist_ok=True)
         with replacing(self.folder / name) as partial:
             partial.write_bytes(os.fsencode(text))
+
+
+def default_conversion(model: Located) -> str:
+    """What the model's checkpoint is converted to when no type is named."""
+    file = model.file
+    shapes = {name: tensor.shape for name, tensor in file.tensors.items()} if file else {}
+    return default_outtype(str(file.metadata.get("general.architecture")) if file else "", shapes)
 
 
 def cached_models() -> list[CachedModel]:
@@ -131,6 +174,12 @@ def cached_models() -> list[CachedModel]:
     return models
 
 
+def partial_downloads() -> list[CachedModel]:
+    stores = ((source, SourceCache(source)) for source in _sources())
+    folders = ((source, store.download_folder(quant)) for source, store in stores for quant in store.downloads())
+    return [CachedModel(f"{source}:{folder.name}", folder, _size(folder), partial=True) for source, folder in folders]
+
+
 def remove(name: str) -> list[str]:
     """Deletes one quantisation, or all of them if none is named, and returns the names of what was deleted."""
     base, quant = split_quant(name)
@@ -138,10 +187,12 @@ def remove(name: str) -> list[str]:
     meant = (base, local_path(base).resolve())
     for source in _sources():
         store = SourceCache(source)
-        if base and source in meant and (doomed := [cached for cached in store.quants() if quant in (None, cached)]):
+        held = dict.fromkeys([*store.quants(), *store.downloads()])
+        if base and source in meant and (doomed := [cached for cached in held if quant in (None, cached)]):
             with store.locked():
                 for cached in doomed:
                     store.discard(cached)
+                    store.discard_download(cached)
                 if not store.quants():
                     shutil.rmtree(store.folder, ignore_errors=True)
             return [f"{source}:{cached}" for cached in doomed]
@@ -150,12 +201,23 @@ def remove(name: str) -> list[str]:
 
 def _sources() -> Iterator[Path | str]:
     root = cache_folder()
-    yield from (f"{path.parent.name}/{path.name}" for path in sorted(root.glob("hub/*/*")))
+    yield from sorted(
+        {f"{path.parent.name}/{path.name}" for path in (*root.glob("hub/*/*"), *root.glob("downloads/*/*"))}
+    )
     yield from sorted(Path(os.fsdecode(note.read_bytes())) for note in root.glob(f"folders/*/{_SOURCE}"))
 
 
 def _gguf_files(folder: Path, pattern: str) -> list[Path]:
     return sorted(folder.glob(f"{pattern}.[gG][gG][uU][fF]"))
+
+
+def _size(folder: Path) -> int:
+    """Of a download, which may go on meanwhile. A link is to another program's file."""
+    size = 0
+    for path in folder.rglob("[!.]*"):
+        with suppress(FileNotFoundError):
+            size += path.lstat().st_size if path.is_file() and not path.is_symlink() else 0
+    return size
 
 
 def _digest(text: Path | str) -> str:

@@ -2,6 +2,8 @@
 
 import os
 import re
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 from forerun.errors import ModelError
@@ -18,6 +20,18 @@ def local_path(name: str | os.PathLike[str]) -> Path:
     return Path(os.path.expanduser(name))  # noqa: PTH111  (pathlib's own raises for an unknown user)
 
 
+def children(folder: Path) -> list[Path]:
+    """Of a folder of another program's, which may be absent or closed to us."""
+    try:
+        return sorted(folder.iterdir())
+    except OSError:
+        return []
+
+
+def has_hub_address(name: str) -> bool:
+    return bool(_HUB_ADDRESS.match(name))
+
+
 def split_quant(name: str) -> tuple[str, str | None]:
     """Splits off a final `:QUANT`, in upper case. The hub's address may come first, as Ollama's users write it."""
     if not local_path(name).exists() and (on_the_hub := _HUB_ADDRESS.match(name)):
@@ -31,9 +45,8 @@ def missing(name: str) -> ModelError:
     if Path(name).name != name or name.lower().endswith(_ENDINGS):
         return ModelError(f"{name} does not exist")
     example = "such as HuggingFaceTB/SmolLM2-135M-Instruct; `forerun models` lists those that are cached"
-    return ModelError(
-        f"{name} does not exist, and short names are not looked up: give a Hugging Face ORG/REPO, {example}"
-    )
+    held = "and short names are only those of models that Ollama holds here"
+    return ModelError(f"{name} does not exist, {held}: give a Hugging Face ORG/REPO, {example}")
 
 
 def parse_name(name: str) -> tuple[Path | str, str | None]:
@@ -47,3 +60,12 @@ def parse_name(name: str) -> tuple[Path | str, str | None]:
     # A few repositories end in .gguf, and a quantisation tells them from a mistyped file.
     file_like = quant is None and path.suffix.lower() in _ENDINGS
     return (base if _REPOSITORY.fullmatch(base) and not file_like and not path.exists() else path), quant
+
+
+@contextmanager
+def naming_errors(source: Path | str) -> Iterator[None]:
+    try:
+        yield
+    except ModelError as error:
+        named = str(error).startswith((f"{source}: ", f"{source}{os.sep}"))
+        raise ModelError(str(error) if named else f"{source}: {error}") from error

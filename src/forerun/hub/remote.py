@@ -1,45 +1,125 @@
 """One Hugging Face repository, with every failure to reach it put into one line."""
 
-import errno
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+import re
+import secrets
+import sys
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
+from typing import NamedTuple
 
-from huggingface_hub import HfApi
-from huggingface_hub.errors import (
-    GatedRepoError,
-    HfHubHTTPError,
-    LocalEntryNotFoundError,
-    OfflineModeIsEnabled,
-    RepositoryNotFoundError,
-)
+from huggingface_hub import HfApi, constants, hf_hub_url
+from huggingface_hub.errors import GatedRepoError, HfHubHTTPError, OfflineModeIsEnabled, RepositoryNotFoundError
+from huggingface_hub.utils import build_hf_headers, hf_raise_for_status, http_stream_backoff  # type: ignore[attr-defined]
 
 from forerun.errors import ModelError
+from forerun.formats.gguf import GGUFFile
+from forerun.formats.gguf_header import Header
+from forerun.hub.headers import LARGEST_HEADER, HeaderFile, gguf_header, safetensors_header
+from forerun.hub.listing import GGUFListing, HubError
 
-_TIMEOUT_SECONDS = 30
+_TIMEOUT_SECONDS, _SHORT_TIMEOUT_SECONDS = 30, 5
+
+
+class UnreachableError(HubError):
+    """The hub has given no answer about the repository."""
+
+
+class DroppedError(UnreachableError):
+    """The connection has failed, and another may not."""
+
+
+class RemoteFile(NamedTuple):
+    version: str  # changes whenever the contents do
+    size: int | None = None  # a mirror may list only names
+    sha256: str | None = None
+
+
+class Part(NamedTuple):
+    start: int  # 0 from a server that ignores ranges
+    file_size: int | None
+    chunks: Iterator[bytes]
 
 
 class Repository:
     """The files of the main branch, pinned to one commit so that shards and config belong together."""
 
-    def __init__(self, name: str) -> None:
-        self._name, self._api = name, HfApi(library_name="forerun")
+    def __init__(self, name: str, *, patient: bool = True) -> None:
+        timeout = _TIMEOUT_SECONDS if patient else _SHORT_TIMEOUT_SECONDS
         with _one_line_errors("it is not cached, and the hub cannot be reached"):
-            info = self._api.model_info(name, timeout=_TIMEOUT_SECONDS)
-        self._commit = info.sha
-        names = (sibling.rfilename for sibling in info.siblings or ())
-        self.files = {name for name in names if not Path(name).anchor and ".." not in Path(name).parts}
+            info = HfApi(library_name="forerun").model_info(name, timeout=timeout, files_metadata=True)
+        self.name, self.commit = name, info.sha
+        self.files: dict[str, RemoteFile] = {}
+        for one in info.siblings or ():
+            if not Path(one.rfilename).anchor and ".." not in Path(one.rfilename).parts:
+                sha256 = _digest(one.lfs and one.lfs.sha256)
+                version = sha256 or _digest(one.blob_id) or self.commit or secrets.token_hex()
+                self.files[one.rfilename] = RemoteFile(version, one.size, sha256)
 
-    def download(self, names: Iterable[str], folder: Path) -> list[Path]:
-        """Downloads straight into `folder`, which leaves no second copy in huggingface_hub's own cache."""
-        paths = []
-        for name in names:
-            if name not in self.files:
-                raise ModelError(f"the repository has no {name}")
-            with _one_line_errors(f"the download of {name} failed"):
-                self._api.hf_hub_download(self._name, name, revision=self._commit, local_dir=folder)
-            paths.append(folder / name)
-        return paths
+    def listing(self) -> GGUFListing:
+        return GGUFListing({name: Path(self.name, name) for name in self.files}, self._open_gguf)
+
+    def safetensors_header(self, name: str) -> bytes:
+        with self._start_of(name) as part:
+            return safetensors_header(part.chunks)
+
+    def require(self, name: str) -> RemoteFile:
+        if name not in self.files:
+            raise ModelError(f"the repository has no {name}")
+        return self.files[name]
+
+    @contextmanager
+    def read(self, name: str, start: int, length: int) -> Iterator[Part]:
+        """One request. What is not taken from `chunks` is not transferred, but for what the network has buffered."""
+        self.require(name)
+        failure = f"the download of {name} failed"
+        headers = build_hf_headers(library_name="forerun")
+        headers |= {"Range": f"bytes={start}-{start + length - 1}", "Accept-Encoding": "identity"}
+        url = hf_hub_url(self.name, name, revision=self.commit)
+        request = http_stream_backoff(
+            "GET", url, headers=headers, timeout=constants.HF_HUB_DOWNLOAD_TIMEOUT, retry_on_exceptions=()
+        )
+
+        def chunks() -> Iterator[bytes]:
+            with _one_line_errors(failure):
+                yield from response.iter_bytes()
+
+        with ExitStack() as stack:
+            with _one_line_errors(failure):
+                response = stack.enter_context(request)
+                if not (is_empty := response.status_code == 416 and not start):
+                    hf_raise_for_status(response)
+            if is_empty:
+                yield Part(0, 0, iter(()))
+            elif response.status_code != 206:
+                declared = "" if "Content-Encoding" in response.headers else response.headers.get("Content-Length", "")
+                yield Part(0, int(declared) if declared.isdecimal() else self.files[name].size, chunks())
+            elif extent := re.fullmatch(rf"bytes {start}-\d+/(\d+)", response.headers.get("Content-Range", "")):
+                yield Part(start, int(extent[1]), chunks())
+            else:
+                raise HubError(f"{failure}: the server sent another part of it than was asked for")
+
+    @contextmanager
+    def _start_of(self, name: str) -> Iterator[Part]:
+        with self.read(name, 0, LARGEST_HEADER) as part:
+            try:
+                yield part
+            except HubError:
+                raise
+            except ModelError as error:
+                raise ModelError(f"{name}: {error}") from None
+
+    def _gguf_header(self, name: str) -> Header:
+        with self._start_of(name) as part:
+            return gguf_header(part.chunks, sys.maxsize if part.file_size is None else part.file_size)
+
+    def _open_gguf(self, names: list[str]) -> GGUFFile:
+        return HeaderFile([Path(self.name, name) for name in names], list(map(self._gguf_header, names)))
+
+
+def _digest(listed: object) -> str | None:
+    """The hub masks the digests of a gated repository."""
+    return listed if isinstance(listed, str) and re.fullmatch("[0-9a-f]{40,64}", listed) else None
 
 
 @contextmanager
@@ -47,16 +127,13 @@ def _one_line_errors(failure: str) -> Iterator[None]:
     try:
         yield
     except GatedRepoError as error:
-        raise ModelError("the repository is gated: accept its terms on its page, and set HF_TOKEN") from error
+        raise HubError("the repository is gated: accept its terms on its page, and set HF_TOKEN") from error
     except RepositoryNotFoundError as error:
-        raise ModelError("there is no such file, folder or repository (a private one needs HF_TOKEN)") from error
+        raise HubError("there is no such file, folder or repository (a private one needs HF_TOKEN)") from error
     except OfflineModeIsEnabled as error:
-        raise ModelError("it is not cached, and HF_HUB_OFFLINE forbids downloads") from error
+        raise UnreachableError("it is not cached, and HF_HUB_OFFLINE forbids downloads") from error
     except HfHubHTTPError as error:
-        raise ModelError(f"the hub answered {error.response.status_code} {error.response.reason_phrase}") from error
-    except Exception as error:  # the HTTP and Xet clients underneath share no base class, and vary between releases
-        if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
-            raise
-        # This one speaks of huggingface_hub's own cache, and wraps what really went wrong.
-        cause = (error.__cause__ or error) if isinstance(error, LocalEntryNotFoundError) else error
-        raise ModelError(f"{failure}: {' '.join(str(cause).split()) or type(cause).__name__}") from error
+        kind = UnreachableError if error.response.status_code >= 429 else HubError
+        raise kind(f"the hub answered {error.response.status_code} {error.response.reason_phrase}") from error
+    except Exception as error:  # the HTTP client underneath, and so its errors, vary between releases
+        raise DroppedError(f"{failure}: {' '.join(str(error).split()) or type(error).__name__}") from error

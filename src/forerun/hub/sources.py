@@ -1,150 +1,199 @@
-"""Turning a repository or a local folder into a cached GGUF file."""
+"""A repository as a model, when the hub has to be asked: choosing, checking, downloading and converting."""
 
-import hashlib
 import logging
-import re
 from collections.abc import Iterator
 from contextlib import contextmanager
-from pathlib import Path
-from typing import TYPE_CHECKING
+from pathlib import Path, PurePosixPath
+from tempfile import TemporaryDirectory
 
+from forerun.convert.folder import ADAPTER_CONFIG, ADAPTER_FILES, holds_only_adapter
+from forerun.convert.writing import parse_outtype
 from forerun.errors import ModelError
-from forerun.hub.cache import SourceCache
-from forerun.hub.listing import GGUFListing, choose_projector
-
-if TYPE_CHECKING:
-    from forerun.hub.remote import Repository
+from forerun.hub import conversion, other_caches
+from forerun.hub.cache import CHECKPOINT, SourceCache, default_conversion
+from forerun.hub.downloads import Download
+from forerun.hub.listing import Candidate, Check, GGUFListing, HubError, Located, has_projector_name
+from forerun.hub.names import naming_errors
+from forerun.hub.on_disk import OnDisk, side_of
+from forerun.hub.quiet import quietly
+from forerun.hub.remote import Repository, UnreachableError
 
 log = logging.getLogger(__name__)
 
-_DEFAULT_OUTTYPE = "Q8_0"
+
+def fetch(disk: OnDisk, check: Check | None) -> Located:
+    substitute = disk.substitute()
+    try:
+        with disk.store.locked() as scratch:
+            # Another process may have made it while this one waited.
+            return disk.find() or _fetch(disk, Repository(disk.repository, patient=not substitute), check, scratch)
+    except (ModelError, OSError) as error:
+        # A name that has worked before goes on working, whatever keeps it from being mended.
+        if substitute and (isinstance(error, UnreachableError) or disk.store.default()):
+            log.warning("using %s in place of the repository's default: %s", substitute.path, error)
+            return substitute
+        if not isinstance(error, HubError):
+            raise
+        if side := disk.side_file():
+            if not check:
+                return side
+            raise ModelError(f"the cached {side.path.name} is {side_of(side)}; as for the model, {error}") from error
+        if isinstance(error, UnreachableError) and (snapshot := other_caches.main_snapshot(disk.repository)):
+            return _convert_snapshot(disk, snapshot, error)
+        raise
 
 
-def from_repository(name: str, quant: str | None) -> Path:
-    """A cached model is returned as it is, with no look at the network."""
-    store = SourceCache(name)
-    if cached := store.find(quant):
-        return cached
-
-    from forerun.hub.remote import Repository
-
-    with _errors_naming(name), store.locked() as scratch:
-        if cached := store.find(quant):  # another process made it while this one waited
-            return cached
-        repository = Repository(name)
-        listing = GGUFListing(repository.files)
-        # Reading .bin weights needs PyTorch, so any GGUF file comes before them.
-        weights = r".*\.safetensors" if listing else r".*\.safetensors|pytorch_model.*\.bin"
-        convertible = "config.json" in repository.files and any(re.fullmatch(weights, f) for f in repository.files)
-        if convertible and not (listing.offers(quant) if quant else listing.preferred()):
-            chosen = quant or _DEFAULT_OUTTYPE
-            folder = scratch / name.partition("/")[2]
-            path = store.find(chosen) or store.add(chosen, _download_and_convert(repository, folder, chosen))
-        elif listing:
-            chosen, files = listing.choose(quant)
-            files = [*files, *filter(None, [choose_projector(repository.files)])]
-            path = store.find(chosen) or store.add(chosen, repository.download(files, scratch / "download"))
-        else:
-            raise ModelError("the repository has neither GGUF files nor safetensors or .bin weights with a config.json")
-        if quant is None:
-            store.set_default(chosen)
-        return path
-
-
-def from_folder(folder: Path, quant: str | None) -> Path:
-    """A checkpoint is converted, and again whenever its files have changed. A folder of GGUF files is used in place."""
-    with _errors_naming(folder):
-        if not any(folder.glob("*.safetensors")) and (listing := GGUFListing(path.name for path in folder.iterdir())):
-            return folder / listing.choose(quant)[1][0]
-        folder, outtype = folder.resolve(), quant or _DEFAULT_OUTTYPE
-        store = SourceCache(folder)
-        cached = store.folder / outtype / f"{_fingerprint(folder)}.gguf"
-        if not cached.exists():
-            with store.locked() as scratch:
-                if not cached.exists():  # another process may have made it while this one waited
-                    store.add(outtype, _convert(folder, scratch / cached.name, outtype))
-        return cached
+def preview(disk: OnDisk) -> Located | None:
+    """Leaves the cache alone. None for weights that have no headers."""
+    try:
+        repository = Repository(disk.repository)
+    except UnreachableError:
+        if found := disk.substitute() or disk.side_file():
+            return found
+        if snapshot := other_caches.main_snapshot(disk.repository):
+            return conversion.preview(snapshot, _short(disk.repository), disk.quant, Path(disk.repository))
+        raise
+    if not _is_checkpoint(repository, listing := repository.listing(), disk.quant):
+        model = listing.choose(disk.quant)[1]
+        return _readable(model).located(listing.projector(model))
+    with TemporaryDirectory(prefix="forerun-") as temporary:
+        download = Download(repository, Path(temporary, _short(repository.name)), links=True)
+        if not conversion.has_headers(weights := conversion.fetch_description(download)):
+            return None
+        with conversion.headers_only(download, weights) as folder:
+            return conversion.preview(folder, folder.name, disk.quant, Path(repository.name))
 
 
 @contextmanager
 def downloaded(name: str, *, weights: bool) -> Iterator[Path]:
-    """A folder with the repository's checkpoint or adapter, which is deleted afterwards."""
-    from forerun.convert.folder import ADAPTER_CONFIG, ADAPTER_FILES, holds_only_adapter
-    from forerun.hub.remote import Repository
-
-    with SourceCache(name).locked() as scratch:
-        folder = scratch / name.partition("/")[2]
-        with _errors_naming(name):
-            repository = Repository(name)
+    """A folder with the repository's checkpoint or adapter, which is deleted once the block has ended well."""
+    store = SourceCache(name)
+    with store.locked() as scratch:
+        parent = store.download_folder(CHECKPOINT) if weights else scratch
+        with naming_errors(name), _dropping_if_refused(store if weights else None):
+            download = Download(repository := Repository(name), parent / _short(name), links=True)
             if holds_only_adapter(repository.files):
-                first = [name for name in ADAPTER_FILES if name in repository.files][:1]
-                repository.download([ADAPTER_CONFIG, *first], folder)
+                download.fetch([ADAPTER_CONFIG, *[name for name in ADAPTER_FILES if name in repository.files][:1]])
+            elif weights:
+                conversion.fetch_checkpoint(download)
             else:
-                _download_checkpoint(repository, folder, weights=weights)
-        yield folder
+                conversion.fetch_description(download, weights=False)
+        yield download.folder
+        if weights:
+            store.discard_download(CHECKPOINT)
 
 
-def _download_and_convert(repository: "Repository", folder: Path, outtype: str) -> list[Path]:
-    from forerun.convert.writing import parse_outtype
-
-    parse_outtype(outtype)
-    _download_checkpoint(repository, folder, weights=True)
-    return _convert(folder, folder / f"{folder.name}-{outtype}.gguf", outtype)
-
-
-def _convert(folder: Path, outfile: Path, outtype: str) -> list[Path]:
-    """The model, and its projector if it has one. That loses too much in fewer than 8 bits."""
-    from forerun.convert import convert
-    from forerun.convert.folder import read_json
-    from forerun.convert.projector import read_projector, tower_of
-    from forerun.convert.writing import parse_outtype, write_model
-
-    convert(folder, outfile, outtype)
-    if not tower_of(read_json(folder / "config.json")):
-        return [outfile]
-    try:
-        found = read_projector(folder, folder.name)
-    except ModelError as error:
-        log.warning("the model will take only text: %s", error)
-        return [outfile]
-    recipe = parse_outtype(outtype if outtype in ("F32", "F16", "BF16") else _DEFAULT_OUTTYPE)
-    return [outfile, *write_model(found.writer, outfile.with_name(f"mmproj-{recipe.name}.gguf"), found.tensors, recipe)]
+def _fetch(disk: OnDisk, repository: Repository, check: Check | None, scratch: Path) -> Located:
+    store, listing = disk.store, repository.listing()
+    is_checkpoint = _is_checkpoint(repository, listing, disk.quant)
+    if (side := disk.side_file()) and (is_checkpoint or listing.has_model()):
+        log.info("removing %s from the cache: it is %s, not the model", side.path.name, side_of(side))
+        store.discard(side.path.parent.name)
+    if is_checkpoint:
+        quant, found = _converted(disk, repository, scratch)
+    else:
+        quant, model = listing.choose(disk.quant)
+        if (cached := store.find(quant)) and side_of(cached) and not model.side:
+            store.discard(quant)
+        found = store.find(quant) or disk.elsewhere(quant) or _download(store, repository, listing, quant, model, check)
+    if disk.quant is None:
+        store.set_default(quant)
+    if quant in store.quants() and not disk.find():  # it looks like a mistake of the first release's, and is none
+        store.settle(quant)
+    return found
 
 
-def _download_checkpoint(repository: "Repository", folder: Path, *, weights: bool) -> None:
-    from forerun.convert import check_config
-    from forerun.convert.folder import INDEX_SUFFIX, PROCESSOR_FILES, TOKENIZER_FILES, WEIGHT_FILES, shard_names
-    from forerun.convert.pooling import MODULES, pooling_file
-    from forerun.convert.pytorch_files import import_torch
-
-    repository.download(["config.json"], folder)
-    check_config(folder)
-    repository.download([name for name in TOKENIZER_FILES if name in repository.files], folder)
-    if weights:
-        repository.download([name for name in (*PROCESSOR_FILES, MODULES) if name in repository.files], folder)
-        repository.download(filter(None, [pooling_file(folder)]), folder)
-        first = next((name for name in WEIGHT_FILES if name in repository.files), WEIGHT_FILES[0])
-        if ".bin" in first:
-            import_torch()
-        repository.download([first], folder)
-        if first.endswith(INDEX_SUFFIX):
-            repository.download(shard_names(folder / first), folder)
+def _is_checkpoint(repository: Repository, listing: GGUFListing, quant: str | None) -> bool:
+    """Whether it is to be converted. Reading .bin weights needs PyTorch, so any GGUF model comes before them."""
+    if listing.offers(quant):
+        return False
+    paths = [PurePosixPath(name) for name in repository.files] if "config.json" in repository.files else []
+    if any(path.suffix == ".safetensors" for path in paths):
+        return True
+    if any(path.match("pytorch_model*.bin") for path in paths) and not listing.has_model():
+        return True
+    if not listing.has_choice():
+        raise ModelError("the repository has neither GGUF files nor safetensors or .bin weights that hold a model")
+    return False
 
 
-def _fingerprint(folder: Path) -> str:
-    """Changes when a file that conversion may read does. Hashing the contents would take seconds at every start."""
-    endings = (".json", ".safetensors", ".bin", ".model", ".jinja", "merges.txt", "vocab.txt")
-    digest = hashlib.sha256()
-    for path in sorted([*folder.iterdir(), *folder.glob("*Pooling/*")]):
-        if path.name.endswith(endings) and path.is_file():
-            status = path.stat()
-            digest.update(ascii((path.name, status.st_size, status.st_mtime_ns)).encode())
-    return digest.hexdigest()[:16]
+def _download(
+    store: SourceCache, repository: Repository, listing: GGUFListing, quant: str, model: Candidate, check: Check | None
+) -> Located:
+    projector = listing.projector(_readable(model))
+    if projector and isinstance(projector.opened, ModelError):
+        log.warning("the model will take only text: %s", projector.opened)
+        projector = None
+    if check:
+        with quietly():
+            if not check(model.located(projector)).projector:
+                projector = None
+    targets = {name: PurePosixPath(name).name for name in model.files}
+    for name in projector.files if projector else ():
+        base = PurePosixPath(name).name
+        targets[name] = base if has_projector_name(base) else f"mmproj-{base}"
+    download = Download(repository, store.download_folder(quant))
+    download.keep_only(targets.values())
+    download.fetch(targets)
+    found = store.add_folder(quant, download.move_to)
+    store.discard_download(quant)
+    return found
+
+
+def _readable(model: Candidate) -> Candidate:
+    if isinstance(model.opened, ModelError):
+        raise model.opened
+    return model
+
+
+def _converted(disk: OnDisk, repository: Repository, scratch: Path) -> tuple[str, Located]:
+    store, name = disk.store, _short(repository.name)
+    if disk.quant:
+        parse_outtype(disk.quant)
+    elif found := _cached_default(store):
+        return found
+    download = Download(repository, store.download_folder(CHECKPOINT) / name, links=True)
+    with _dropping_if_refused(store):
+        conversion.fetch_checkpoint(download)
+    quant, files = conversion.convert(download.folder, name, disk.quant, scratch)
+    added = store.add(quant, files)
+    store.discard_download(CHECKPOINT)
+    return quant, added
+
+
+def _cached_default(store: SourceCache) -> tuple[str, Located] | None:
+    """Any quantisation of a model shows which one its bare name stands for."""
+    for cached in filter(None, map(store.find, store.quants())):
+        if not side_of(cached) and (found := store.find(quant := default_conversion(cached))):
+            return quant, found
+    return None
+
+
+def _convert_snapshot(disk: OnDisk, snapshot: Path, unreachable: HubError) -> Located:
+    with disk.store.locked() as scratch:
+        try:
+            quant, files = conversion.convert(snapshot, _short(disk.repository), disk.quant, scratch)
+        except ModelError as error:
+            raise ModelError(f"{unreachable}; and in {snapshot}, {error}") from error
+        log.warning("converted %s, with no way to tell if it lacks a file such as the chat template", snapshot)
+        added = disk.store.add(quant, files)
+        if disk.quant is None:
+            disk.store.set_default(quant)
+        return added
 
 
 @contextmanager
-def _errors_naming(source: Path | str) -> Iterator[None]:
+def _dropping_if_refused(store: SourceCache | None) -> Iterator[None]:
+    """The config of a checkpoint that is refused is not worth a line in `forerun models`. Weights would be."""
     try:
         yield
     except ModelError as error:
-        raise ModelError(f"{source}: {error}") from error
+        if store and not isinstance(error, HubError):
+            names = (path.name for path in store.download_folder(CHECKPOINT).rglob("*"))
+            if not any(name.removesuffix(".incomplete").endswith((".safetensors", ".bin")) for name in names):
+                store.discard_download(CHECKPOINT)
+        raise
+
+
+def _short(repository: str) -> str:
+    return repository.partition("/")[2]

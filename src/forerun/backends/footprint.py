@@ -1,0 +1,53 @@
+"""The memory that a program will need on the CPU, worked out without reading a weight."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import NamedTuple
+
+from forerun.backends.cpu import CpuBackend
+from forerun.backends.sizing import sequence_bytes
+from forerun.formats.gguf import Tensor
+from forerun.graph.backend import BackendOptions
+from forerun.graph.layout import PAGE_TOKENS, CacheLayout
+from forerun.graph.ops import Lookup
+from forerun.graph.program import LOGITS, Program
+
+_BUFFERS_OF_A_WIDTH = 2  # values of one width share buffers, of which about so many are in use at once
+
+
+class Footprint(NamedTuple):
+    """In bytes."""
+
+    weights: int
+    cache: int  # the pages and recurrent states of one sequence that fills the context
+    activations: int
+
+
+def dry_layout(program: Program, options: BackendOptions) -> CacheLayout:
+    """Builds the backend over mapped weights, so it refuses what a real load would, and its sizes are the real ones."""
+    dry = replace(options, n_ctx=PAGE_TOKENS, cache_bytes=None, cache_share=0, repack=False)
+    return CpuBackend(program, dry).layout
+
+
+def footprint(program: Program, options: BackendOptions, n_ctx: int) -> Footprint:
+    rows = n_ctx if program.encodes else min(options.step_rows, n_ctx)
+    widths = {op.width for op in program.ops if op is not program.outputs[LOGITS]}
+    own = Footprint(
+        weight_bytes(program),
+        sequence_bytes(dry_layout(program, options), n_ctx),
+        4 * rows * _BUFFERS_OF_A_WIDTH * sum(widths),
+    )
+    if not program.source:
+        return own
+    return Footprint(*map(sum, zip(own, footprint(program.source.encoder, options, n_ctx), strict=True)))
+
+
+def weight_bytes(program: Program) -> int:
+    """A table that is only looked up in stays on disk."""
+    return sum(tensor.data.size for tensor in set(_multiplied(program)))
+
+
+def _multiplied(program: Program) -> Iterator[Tensor]:
+    for op in program.ops:
+        if not isinstance(op, Lookup):
+            yield from (value for value in vars(op).values() if isinstance(value, Tensor))
