@@ -26,6 +26,8 @@ def test_ollamas_qwen35_loads_and_says_what_it_skipped(tiny, tmp_path, caplog, f
     ours = tiny(family, "F32")
     keys = {"rope.dimension_sections": [2, 1, 1], "attention.head_count_kv": [0, 0, 2], "ssm.v_head_reordered": True}
     keys |= {"attention.recurrent_layers": None, "vocab_size": None}
+    keys |= {"mrope_sections": [2, 1, 1], "rope.mrope_section": [2, 1, 1], "rope.mrope_interleaved": True}
+    keys |= {"vision.block_count": 1, "image_token_id": 5, "vision_start_token_id": 6, "norm_top_k_prob": True}
     keys |= {"feed_forward_length": 0} if family == "qwen35moe" else {}
     tensors = renamed(ours, ".ssm_dt.bias", ".ssm_dt") | VISION | {"mtp.fc.weight": np.ones((4, 4))}
     assert same_logits(ours, edited(ours, tmp_path / "m.gguf", {f"{family}.{k}": v for k, v in keys.items()}, tensors))
@@ -49,6 +51,21 @@ def test_ollamas_gemma3_gets_its_rope_and_loses_the_image_token(tiny, tmp_path, 
     keys["tokenizer.ggml.token_type"] = [*stored["tokenizer.ggml.token_type"].tolist(), 3]
     theirs = edited(base, tmp_path / "theirs.gguf", keys, VISION if size == "4B" else {})
     assert same_logits(edited(base, tmp_path / "usual.gguf", usual), theirs)
+
+
+def test_ollamas_gemma3_1b_loses_the_cap_that_its_model_lacks(tiny, tmp_path):
+    keys = {"block_count": 26, "rope.local.freq_base": 1e4, "final_logit_softcapping": 30.0}
+    theirs = edited(tiny("gemma3", "F32"), tmp_path / "m.gguf", {f"gemma3.{key}": one for key, one in keys.items()})
+    assert "gemma3.final_logit_softcapping" not in GGUFFile(theirs).metadata
+
+
+def test_ollamas_spelling_of_yarn_is_read(tiny, tmp_path):
+    def with_yarn(name, **keys):
+        keys |= {"type": "yarn", "factor": 4.0}
+        return edited(tiny("gemma3", "F32"), tmp_path / name, {f"gemma3.rope.scaling.{k}": v for k, v in keys.items()})
+
+    theirs = with_yarn("theirs.gguf", beta_fast=4.0, beta_slow=1.0, extrapolation_factor=1.0)
+    assert same_logits(with_yarn("usual.gguf", yarn_beta_fast=4.0), theirs)
 
 
 def test_ollamas_gemma4_keeps_its_experts_scales_and_its_merges(tiny, tmp_path, forerun):

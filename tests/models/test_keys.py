@@ -116,6 +116,7 @@ def test_layers_that_cannot_look_ahead_refuse_to(tiny, tmp_path, family):
 
 def test_longrope_keeps_its_short_factors_until_a_long_context_is_asked_for(tmp_path):
     model, path = converted(tmp_path, "phi3", original_max_position_embeddings=128, rope_parameters=LONG)
-    llm = LLM(path, n_ctx=128, **EXACT)
+    llm = LLM(path, **EXACT)
+    assert llm.n_ctx == 128
     assert_close(llm.logits(TOKENS), model(torch.tensor([TOKENS])).logits[0].numpy())
     assert_close(LLM(path, n_ctx=256, **EXACT).logits(2 * TOKENS), model(torch.tensor([2 * TOKENS])).logits[0].numpy())

@@ -21,7 +21,6 @@ from forerun.convert.source import ModelPlan, files_in
 from forerun.convert.writing import Recipe, Split, parse_outtype, with_types, write_model
 from forerun.errors import ForerunError, InputError, ModelError
 from forerun.hub.names import parse_name
-from forerun.hub.sources import downloaded
 
 log = logging.getLogger(__name__)
 
@@ -105,6 +104,8 @@ def _local(name: str, downloads: ExitStack, *, weights: bool) -> Path:
     if quant:
         raise InputError(f"{name} does not exist; to choose a type, use --outtype {quant}")
     if isinstance(source, str):
+        from forerun.hub.sources import downloaded
+
         return downloads.enter_context(downloaded(source, weights=weights))
     if not source.exists():
         raise ModelError(f"{name} does not exist")

@@ -1,13 +1,17 @@
 """Architectures. A file here that gives an `Architecture` a checkpoint registers it under the file's name."""
 
 import importlib
+import math
 import pkgutil
+from collections.abc import Mapping
 from functools import cache
 
 from forerun.errors import ModelError
 from forerun.formats.gguf import GGUFFile
 from forerun.models.adjustments import Adjustments
 from forerun.models.blocks import Architecture
+
+_SMALL = 10**9  # weights; up to here, 16 bits cost at most 1 GB more than 8
 
 
 @cache
@@ -27,6 +31,15 @@ def standardize(file: GGUFFile) -> None:
     for name, architecture in architectures().items():
         if name == own or architecture.is_relative(file):
             architecture.standardize(file)
+
+
+def default_outtype(architecture: str, shapes: Mapping[str, tuple[int, ...]]) -> str:
+    """The type to which a checkpoint with these GGUF tensors is converted when none is named.
+
+    F16 is the choice because BF16's three fewer bits already move such a model's logits.
+    """
+    sensitive = architectures().get(architecture, Architecture).needs_16_bits
+    return "F16" if sensitive and sum(map(math.prod, shapes.values())) <= _SMALL else "Q8_0"
 
 
 def load(file: GGUFFile, adjustments: Adjustments | None = None, n_ctx: int = 0) -> Architecture:

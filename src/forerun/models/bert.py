@@ -82,6 +82,7 @@ class Bert(GptStyle):
     checkpoint = BertCheckpoint
     activation = Function("exact_gelu")
     causal = False
+    needs_16_bits = False
     harmless_keys = ("classifier.relu",)  # of a head that the file lacks
     neutral_keys = {"attention.causal": (False,)}
 

@@ -48,6 +48,7 @@ class Architecture:
     truncate_yarn = True
     rope_sections: Sections = None  # how rope's pairs are shared out among the parts of a position
     quant_mix = QuantMix()
+    needs_16_bits = False  # whether Q8_0 spoils its small models
     # What a file may hold although nothing reads it. A family's entries add to those of its bases.
     harmless_keys: ClassVar[tuple[str, ...]] = HARMLESS_KEYS
     neutral_keys: ClassVar[Mapping[str, tuple[object, ...]]] = NEUTRAL_KEYS  # harmless with one of these values
@@ -80,7 +81,7 @@ class Architecture:
         two_ropes = "rope_factors_long.weight" in parameters
         short = parameters.size(original, self.context_length) if two_ropes else self.context_length
         self.default_context = min(short, self.context_length)
-        self._n_ctx = n_ctx or self.context_length
+        self._n_ctx = n_ctx or self.default_context
         for form, names in GELU_FORMS.items():
             if self.activation in GELU_FORMS and parameters.assume("hidden_activation", *names):
                 self.activation = form

@@ -39,6 +39,7 @@ class GptStyleCheckpoint(Checkpoint):
 
 class GptStyle(Architecture):
     activation = Function("gelu")
+    needs_16_bits = True
 
     def embed(self) -> Op:
         if "position_embd.weight" not in self.parameters:

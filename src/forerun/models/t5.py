@@ -17,6 +17,7 @@ _FARTHEST = 128  # all greater distances share a bucket
 class T5(Architecture):
     checkpoint = T5Checkpoint
     causal = True
+    needs_16_bits = True
     harmless_keys = ("attention.head_count_kv",)  # the tensors bear out that every head has its own keys
     harmless_tensors = ("dec.blk.*.cross_attn_rel_b.weight",)  # the first checkpoints saved it, but never used it
 
