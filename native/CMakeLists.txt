@@ -1,8 +1,8 @@
 # The core knows nothing of Python, so that its tests can run under sanitizers and emulators.
 add_library(core STATIC
   executor.cpp machine.cpp matrix.cpp memory.cpp thread_pool.cpp top_k.cpp
-  operations/attention.cpp operations/cells.cpp operations/experts.cpp operations/matmul.cpp
-  operations/recurrent.cpp operations/rowwise.cpp)
+  operations/attention.cpp operations/cells.cpp operations/choices.cpp operations/experts.cpp
+  operations/matmul.cpp operations/recurrent.cpp operations/rowwise.cpp)
 target_include_directories(core PUBLIC .)
 target_compile_options(core PRIVATE $<$<CXX_COMPILER_ID:GNU>:-Wno-psabi>)
 find_package(Threads REQUIRED)

@@ -60,7 +60,8 @@ Function function(const FunctionName& named) {
         {"sigmoid", Curve::kSigmoid},   {"clamped_silu", Curve::kClampedSilu},
         {"softplus", Curve::kSoftplus}, {"soft_cap", Curve::kSoftCap},
         {"clamp", Curve::kClamp},       {"relu", Curve::kRelu},
-        {"scale", Curve::kScale}};
+        {"scale", Curve::kScale},       {"at_least", Curve::kAtLeast},
+        {"at_most", Curve::kAtMost},    {"signed_root", Curve::kSignedRoot}};
     require(curves.contains(named.first), "no such function");
     return {curves.at(named.first), named.second};
 }
@@ -121,14 +122,28 @@ void append_call(Executor& e, const std::vector<int>& ids, const nb::callable& f
     e.append("call", call, out != nullptr);
 }
 
-void append_attention(Executor& e, int query, int layer, float scale, int window, float cap,
-                      const std::optional<Vector>& slopes, const std::optional<Vector>& sinks, const std::string& reach,
+using View = std::tuple<std::string, int, std::optional<int>, std::optional<std::pair<int, int>>>;
+
+void append_attention(Executor& e, int query, int layer, const View& view, float scale, float cap,
+                      const std::optional<Vector>& slopes, const std::optional<Vector>& sinks,
                       const std::optional<Vector>& biases, int out) {
     static const std::map<std::string, Reach> reaches{
         {"sequence", Reach::kSequence}, {"span", Reach::kSpan}, {"source", Reach::kSource}};
+    const auto& [reach, window, ahead, blocks] = view;
     require(reaches.contains(reach), "no such reach");
-    const Scoring scoring{scale, window, cap, copy(slopes), copy(sinks), reaches.at(reach), copy(biases)};
+    Scoring scoring{scale, window, cap, copy(slopes), copy(sinks), reaches.at(reach), copy(biases)};
+    if (ahead) scoring.ahead = *ahead;
+    if (blocks) scoring.blocks = &e.buffer(blocks->first), scoring.block = blocks->second;
     e.append("attention", attention(e.buffer(query), e.layer(layer), scoring, e.buffer(out)), reach == "span");
+}
+
+void append_route(Executor& e, int scores, const Vector& scales, const std::string& gating,
+                  const std::optional<Vector>& bias, std::optional<float> epsilon, std::array<int, 3> groups, int out) {
+    static const std::map<std::string, Gating> gatings{
+        {"chosen", Gating::kChosen}, {"softmax", Gating::kSoftmax}, {"sigmoid", Gating::kSigmoid}};
+    require(gatings.contains(gating), "no such gating");
+    const Routing routing{gatings.at(gating), copy(bias), epsilon, groups[0], groups[1], groups[2]};
+    e.append("route", route(e.buffer(scores), copy(scales), e.buffer(out), routing));
 }
 
 using SpanFields = std::tuple<int, int, std::vector<PageTable>, int, int, int, Floats, int, int, std::vector<Place>>;
@@ -191,15 +206,19 @@ NB_MODULE(_native, m) {
         .def("constant", [](Executor& e, const Vector& values) { return e.add_constant(span(values)); })
         .def("scales",
              [](Executor& e, const Vector& usual, int out) { e.append("embed", scales(copy(usual), e.buffer(out))); })
-        .def("embed", [](Executor& e, int table, float scale, bool first,
-                         int out) { e.append("embed", embed(e.matrix(table), scale, first, e.buffer(out)), true); })
+        .def(
+            "embed",
+            [](Executor& e, int table, float scale, bool first, int out, int stand_in) {
+                e.append("embed", embed(e.matrix(table), scale, first, e.buffer(out), stand_in), true);
+            },
+            nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg() = 0)
         .def("embed_positions",
              [](Executor& e, int table, int part, int out) {
                  e.append("embed", embed_positions(e.matrix(table), part, e.buffer(out)));
              })
         .def("given", [](Executor& e, int first, int out) { e.append("embed", given(first, e.buffer(out)), true); })
-        .def("join", [](Executor& e, const std::vector<int>& ids,
-                        int out) { e.append("columns", join(buffers_of(e, ids), e.buffer(out))); })
+        .def("join", [](Executor& e, const std::vector<int>& ids, int out,
+                        int runs) { e.append("columns", join(buffers_of(e, ids), e.buffer(out), runs)); })
         .def("norm", [](Executor& e, int x, const NormFields& norm,
                         int out) { e.append("norm", normalize(e.buffer(x), norm_of(norm), e.buffer(out))); })
         .def("matmul", append_matmul, nb::arg(), nb::arg(), nb::arg().none(), nb::arg())
@@ -214,10 +233,18 @@ NB_MODULE(_native, m) {
              })
         .def("group", &Executor::add_group)
         .def("store", &Executor::append_store)
+        .def("scale_by_position",
+             [](Executor& e, int x, int period, float strength, int out) {
+                 e.append("rope", scale_by_position(e.buffer(x), period, strength, e.buffer(out)));
+             })
+        .def("choose_blocks",
+             [](Executor& e, int query, int layer, int block, int out) {
+                 e.append("attention", choose_blocks(e.buffer(query), e.layer(layer), block, e.buffer(out)));
+             })
         .def("attention", append_attention, nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg().none(),
-             nb::arg().none(), nb::arg(), nb::arg().none(), nb::arg())
-        .def("route", [](Executor& e, int scores, const Vector& scales,
-                         int out) { e.append("route", route(e.buffer(scores), copy(scales), e.buffer(out))); })
+             nb::arg().none(), nb::arg().none(), nb::arg())
+        .def("route", append_route, nb::arg(), nb::arg(), nb::arg(), nb::arg().none(), nb::arg().none(), nb::arg(),
+             nb::arg())
         .def("expert_product",
              [](Executor& e, std::string name, int x, int routes, const ExpertIds& products, const ExpertIds& gates,
                 const FunctionName& curve, int out) {
@@ -226,23 +253,28 @@ NB_MODULE(_native, m) {
              })
         .def("blend", [](Executor& e, int x, int routes,
                          int out) { e.append("blend", blend(e.buffer(x), e.buffer(routes), e.buffer(out))); })
-        .def("convolution",
-             [](Executor& e, int x, const Vector& weights, int out) {
-                 e.append_recurrent("convolution", [&](StateLayout& state) {
-                     return convolution(e.buffer(x), copy(weights), e.buffer(out), state);
-                 });
-             })
+        .def(
+            "convolution",
+            [](Executor& e, int x, const Vector& weights, const std::optional<Vector>& bias, const FunctionName& curve,
+               int out) {
+                e.append_recurrent("convolution", [&](StateLayout& state) {
+                    return convolution(e.buffer(x), copy(weights), e.buffer(out), state, copy(bias), function(curve));
+                });
+            },
+            nb::arg(), nb::arg(), nb::arg().none(), nb::arg(), nb::arg())
         .def("delta_rule",
              [](Executor& e, int query, int key, int value, int step, int strength, const Vector& rates, int key_size,
-                int out) {
-                 const DeltaInputs in{e.buffer(query), e.buffer(key), e.buffer(value), e.buffer(step),
-                                      e.buffer(strength)};
+                bool grouped, bool corrects, int out) {
+                 const DeltaInputs in{e.buffer(query),    e.buffer(key), e.buffer(value), e.buffer(step),
+                                      e.buffer(strength), grouped,       corrects};
                  e.append_recurrent("delta rule", [&](StateLayout& state) {
                      return delta_rule(in, copy(rates), key_size, e.buffer(out), state);
                  });
              })
         .def("add", [](Executor& e, int left, int right,
                        int out) { e.append("add", add(e.buffer(left), e.buffer(right), e.buffer(out))); })
+        .def("dot", [](Executor& e, int left, int right,
+                       int out) { e.append("gate", dot(e.buffer(left), e.buffer(right), e.buffer(out))); })
         .def("apply", [](Executor& e, int x, const FunctionName& curve,
                          int out) { e.append("apply", forerun::apply(e.buffer(x), function(curve), e.buffer(out))); })
         .def("gated",

@@ -69,8 +69,15 @@ int Executor::append_store(int key, int value, int head_size, std::string_view k
     const int heads = buffer(key).width / within(head_size, kLargestSize, "attention's heads do not fit");
     const int window = group(group_id).window;
     size_t& page_bytes = step_.groups[group_id].page_bytes;
-    const Layer added{&cache_kernels(key_type), &cache_kernels(value_type), heads, head_size, group_id, window,
-                      kept ? page_bytes : 0};
+    const bool latent = key == value;
+    const Layer added{&cache_kernels(key_type),
+                      &cache_kernels(latent ? key_type : value_type),
+                      heads,
+                      head_size,
+                      group_id,
+                      window,
+                      kept ? page_bytes : 0,
+                      latent};
     append("attention", store_cells(buffer(key), buffer(value), added), true);
     page_bytes = std::max(page_bytes, added.offset + heads * added.head_bytes());
     layers_.push_back(added);

@@ -29,7 +29,7 @@ class Executor {
     void append(std::string name, Operation operation, bool needs_all_rows = false);
     int add_group(int window);  // group 0, which has no window, is there from the start
     // Stores keys and values in a new layer of a group's pages, and returns its number. Layers whose cells are not
-    // `kept` for later steps all take the same bytes.
+    // `kept` for later steps all take the same bytes. A value that is the key itself is stored once.
     int append_store(int key, int value, int head_size, std::string_view key_type, std::string_view value_type,
                      bool kept = true, int group = 0);
     const Layer& layer(int id) const;

@@ -2,6 +2,7 @@
 //
 // Both halves are float tiles with no sums across lanes. Keys are stored [16 tokens][dimension][token], so a lane is
 // a token; values are stored [token][dimension], so a lane is a dimension. Heads are padded with zeros to whole units.
+// Latent attention stores only values, which are its keys too. To score them, a lane is one of its many queries.
 #pragma once
 
 // A cache type stores a unit of kUnit dimensions as that many cells, followed by a float scale if it is kScaled.
@@ -84,6 +85,11 @@ struct Cache {
         return C::decode(unit + dimension % C::kUnit) * load<float>(unit + kCellsBytes);
     }
 
+    static void load_value(const uint8_t* cells, int slot, int head_size, float* value) {
+        cells += slot * token_bytes(head_size);
+        for (int i = 0; i < head_size; i += kLanes) store_some(value + i, values(cells, i), head_size - i);
+    }
+
     // Calls work.operator()<R>(first query, prefetcher) for tiles that cover the queries.
     INLINE static void each_tile(const PageVisit& visit, auto work) {
         const int tiles = divide_up(visit.queries, kFloatTile.rows), rows = divide_up(visit.queries, tiles);
@@ -122,6 +128,43 @@ struct Cache {
         });
     }
 
+    // Vectors of queries from `query` on, against the tokens of a page. Cells are decoded a short run at a time.
+    template <int Vectors>
+    INLINE static void score_queries(const PageVisit& visit, int query) {
+        constexpr int R = 4, kRun = 128;
+        static_assert(kPageTokens % R == 0);
+        const size_t stride = token_bytes(visit.head_size);
+        const int count = smaller(Vectors * kLanes, visit.queries - query);
+        for (int token = 0; token < seen(visit, query + count - 1); token += R) {
+            float sums[R][Vectors * kLanes]{}, keys[R][kRun];
+            for (int first = 0; first < visit.head_size; first += kRun) {
+                const int size = smaller(kRun, visit.head_size - first);
+                const float* queries = visit.vectors + first * visit.vector_stride + query;
+                for (int i = 0; i < size; i += kLanes) {
+                    UNROLL for (int r = 0; r < R; ++r)
+                        store(keys[r] + i, values(visit.cells + (token + r) * stride, first + i));
+                }
+                float_tile<Vectors, R>(
+                    0, size,
+                    [&](size_t k, int v) LAMBDA { return load(queries + k * visit.vector_stride + v * kLanes); },
+                    [&](size_t k, int r) LAMBDA { return keys[r][k]; },
+                    [&](int r, int v) LAMBDA { return sums[r] + v * kLanes; }, [] {});
+            }
+            for (int q = 0; q < count; ++q) {
+                UNROLL for (int r = 0; r < R; ++r) visit.scores[(query + q) * kSegment + visit.offset + token + r] =
+                    sums[r][q];
+            }
+        }
+    }
+
+    static void score_values(const PageVisit& shared) {
+        const PageVisit visit = shared;
+        for (int query = 0; query < visit.queries; query += 3 * kLanes) {
+            with_constant<3>(divide_up(visit.queries - query, kLanes),
+                             [&]<int Vectors>() LAMBDA { score_queries<Vectors>(visit, query); });
+        }
+    }
+
     template <int R>
     INLINE static void mix_tokens(const PageVisit& visit, int query, int begin, int end, auto breathe) {
         const size_t stride = token_bytes(visit.head_size);
@@ -152,7 +195,7 @@ struct Cache {
     }
 
     static constexpr CacheKernels kernels(const char* name) {
-        return {name, page_bytes, store_key, store_value, load_key, score, mix};
+        return {name, page_bytes, store_key, store_value, load_key, load_value, score, score_values, mix};
     }
 };
 

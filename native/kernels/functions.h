@@ -33,6 +33,12 @@ INLINE F32 tanh(F32 x) {
     return magnitude(x) < 0.25f ? near : 1.f - 2.f / (exp(x + x) + 1.f);
 }
 
+INLINE F32 signed_root(F32 x) {
+    F32 root = larger(magnitude(x), splat(1e-6f));
+    for (int lane = 0; lane < kLanes; ++lane) root[lane] = __builtin_sqrtf(root[lane]);
+    return x > 0.f ? root : x < 0.f ? -root : x;
+}
+
 INLINE F32 evaluate(Function f, F32 x) {
     switch (f.curve) {
         case Curve::kIdentity:
@@ -52,12 +58,18 @@ INLINE F32 evaluate(Function f, F32 x) {
             return times_sigmoid(splat(1.f), x);
         case Curve::kSoftplus:
             return softplus(x);
+        case Curve::kSignedRoot:
+            return signed_root(x);
         case Curve::kSoftCap:
             return tanh(x * (1 / f.parameter)) * f.parameter;
         case Curve::kClamp:
             return clamp(x, f.parameter);
         case Curve::kScale:
             return x * f.parameter;
+        case Curve::kAtLeast:
+            return x < f.parameter ? splat(f.parameter) : x;
+        case Curve::kAtMost:
+            return x > f.parameter ? splat(f.parameter) : x;
     }
     return x;
 }

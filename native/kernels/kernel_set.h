@@ -54,9 +54,12 @@ enum class Curve {
     kRelu,
     kSigmoid,
     kSoftplus,
+    kSignedRoot,
     kSoftCap,
     kClamp,
-    kScale
+    kScale,
+    kAtLeast,
+    kAtMost
 };
 
 struct Function {
@@ -83,9 +86,10 @@ struct Epilogue {
 };
 
 // One token of one head of the gated delta rule: with S = state * exp(log_decay),
-// next = S + key (strength (value - S' key))', and out = next' query.
+// next = S + key (strength (value - S' key))', and out = next' query. Mamba's scan leaves out S' key.
 struct DeltaStep {
     int key_size, value_size;
+    bool corrects;
     const float* state;     // [key_size][value_size rounded up to 16]
     float* next;            // may be `state`, or null
     const float* upcoming;  // a state to prefetch, or null
@@ -116,7 +120,10 @@ struct CacheKernels {
     void (*store_key)(const float* key, int head_size, uint8_t* cells, int slot);
     void (*store_value)(const float* value, int head_size, uint8_t* cells, int slot);
     void (*load_key)(const uint8_t* cells, int slot, int head_size, float* key);
+    void (*load_value)(const uint8_t* cells, int slot, int head_size, float* value);
     void (*score)(const PageVisit&);
+    // For keys that are stored as values. Its queries are [head_size][vector_stride], with 16 more that it may read.
+    void (*score_values)(const PageVisit&);
     void (*mix)(const PageVisit&);
 };
 
@@ -139,6 +146,7 @@ struct KernelSet {
     // `turns` holds a cosine for each of the `size` rotated dimensions, then as many signed sines.
     void (*rope)(const float* x, int heads, int head_size, const float* turns, int size, bool interleaved, float* out);
     void (*add)(const float* left, const float* right, int size, float* out);
+    float (*dot)(const float* left, const float* right, int size);
     void (*apply)(Function, const float* x, int size, float* out);
     void (*gate)(Function, const float* gate, const float* up, int size, float* out);
     // The weighted sum of `count` consecutive runs of `size`.
@@ -149,8 +157,10 @@ struct KernelSet {
     Partial (*softmax)(float* scores, int count);
     // `sink` is a score that takes its share of the weight and has no value, or minus infinity.
     void (*merge)(const float* partials, size_t stride, int count, int head_size, float sink, float* out);
-    // silu of the sum over taps of inputs[tap] * weights[tap], whose rows are `stride` apart.
-    void (*convolve)(const float* const* inputs, const float* weights, size_t stride, int taps, int size, float* out);
+    // A function of the bias, if any, plus the sum over taps of inputs[tap] * weights[tap], whose rows are `stride`
+    // apart.
+    void (*convolve)(Function, const float* const* inputs, const float* weights, size_t stride, int taps,
+                     const float* bias, int size, float* out);
     void (*delta_rule)(const DeltaStep&);
 
     // Loops that run at the machine's limits. The second returns how many 8-bit multiply-adds it did.

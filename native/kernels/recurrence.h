@@ -1,13 +1,14 @@
 // The loops of recurrent layers. A lane is a channel, or a column of the state, so nothing is summed across lanes.
 #pragma once
 
-inline void convolve(const float* const* inputs, const float* weights, size_t stride, int taps, int size, float* out) {
+inline void convolve(Function function, const float* const* inputs, const float* weights, size_t stride, int taps,
+                     const float* bias, int size, float* out) {
     for (int i = 0; i < size; i += kLanes) {
-        F32 sum{};
+        F32 sum = bias ? load_some(bias + i, size - i) : F32{};
         for (int tap = 0; tap < taps; ++tap) {
             sum = fma(load_some(inputs[tap] + i, size - i), load_some(weights + tap * stride + i, size - i), sum);
         }
-        store_some(out + i, times_sigmoid(sum, sum), size - i);
+        store_some(out + i, evaluate(function, sum), size - i);
     }
 }
 
@@ -27,7 +28,8 @@ INLINE void delta_columns(const DeltaStep& d, int first, float decay, float over
     }
     UNROLL for (int v = 0; v < V; ++v) {
         const int column = first + v * kLanes, count = d.value_size - column;
-        changes[v] = fma(recalled[v], splat(-decay), load_some(d.value + column, count)) * d.strength;
+        const F32 value = load_some(d.value + column, count);
+        changes[v] = (d.corrects ? fma(recalled[v], splat(-decay), value) : value) * d.strength;
         // What the query would read from the new state, which a row that is only tried need not write.
         if (d.out) store_some(d.out + column, fma(changes[v], splat(overlap), answers[v] * decay), count);
     }
@@ -45,10 +47,7 @@ inline void delta_rule(const DeltaStep& shared) {
     constexpr int V = 4;
     const DeltaStep d = shared;  // a copy that the stores cannot alias
     const float decay = exp(splat(d.log_decay))[0];
-    const float overlap = sum_in_16_lanes(d.key_size, [&](int i, F32 sum) LAMBDA {
-        const int at = smaller(i, d.key_size), count = d.key_size - i;
-        return fma(load_some(d.key + at, count), load_some(d.query + at, count), sum);
-    });
+    const float overlap = dot(d.key, d.query, d.key_size);
     int first = 0;
     for (; first + V * kLanes <= d.value_size; first += V * kLanes) delta_columns<V>(d, first, decay, overlap);
     for (; first < d.value_size; first += kLanes) delta_columns<1>(d, first, decay, overlap);

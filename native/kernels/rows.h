@@ -55,6 +55,13 @@ inline void centre(const float* x, int size, float* out) {
     combine(x, x, size, out, [&](F32 values, F32) LAMBDA { return values - mean; });
 }
 
+inline float dot(const float* left, const float* right, int size) {
+    return sum_in_16_lanes(size, [&](int i, F32 sum) LAMBDA {
+        const int at = smaller(i, size);
+        return fma(load_some(left + at, size - i), load_some(right + at, size - i), sum);
+    });
+}
+
 inline void rms_norm(const float* x, const float* weight, int size, float epsilon, float* out) {
     const float squares = sum_in_16_lanes(size, [&](int i, F32 sum) LAMBDA {
         const F32 values = load_some(x + smaller(i, size), size - i);

@@ -46,6 +46,7 @@ extern constinit const KernelSet FORERUN_SYMBOL{
     .centre = centre,
     .rope = rope,
     .add = add,
+    .dot = dot,
     .apply = apply,
     .gate = gate,
     .blend = blend,

@@ -52,10 +52,13 @@ class Attention {
             require(each->empty() || std::ssize(*each) == query.width / layer.head_size,
                     "attention's heads do not fit");
         }
-        require(scoring_.window >= 0 && (!scoring_.window || scoring_.reach == Reach::kSequence),
+        require(scoring_.window >= 0 && (!scoring_.window || scoring_.reach != Reach::kSource) && scoring_.ahead >= 0 &&
+                    scoring_.ahead <= kLargestSize,
                 "a window does not fit");
         require(!layer.window || (scoring_.window && scoring_.window <= layer.window),
                 "a window does not fit its pages");
+        require(!scoring_.blocks || (scoring_.block > 0 && scoring_.block <= kLargestSize),
+                "the chosen blocks do not fit");
         if (!scoring_.biases.empty()) pad_biases(query.width / layer.head_size);
         group_ = query.width / (layer.heads * layer.head_size);
         job_rows_ = std::max(1, kJobQueries / group_);
@@ -84,14 +87,16 @@ class Attention {
 
     // The first token that the one at `index` sees.
     int horizon(const Span& span, int index) const {
-        if (scoring_.reach != Reach::kSequence) return scoring_.reach == Reach::kSpan ? span.start : 0;
-        return std::max(scoring_.window ? index + 1 - scoring_.window : 0, span.source);
+        if (scoring_.reach == Reach::kSource) return 0;
+        return std::max(scoring_.window ? index + 1 - scoring_.window : 0,
+                        scoring_.reach == Reach::kSpan ? span.start : span.source);
     }
 
     // The first token after those that it sees.
     int limit(const Span& span, int index) const {
-        if (scoring_.reach == Reach::kSequence) return std::max(index + 1, span.sight);
-        return scoring_.reach == Reach::kSpan ? span.start + span.rows : span.source;
+        if (scoring_.reach == Reach::kSource) return span.source;
+        const int sight = scoring_.reach == Reach::kSpan ? span.start + span.rows : span.sight;
+        return std::clamp(sight, index + 1, index + 1 + scoring_.ahead);
     }
 
     // Repeats each head's outermost biases for the length of a segment, so that any segment's lie side by side.
@@ -109,7 +114,9 @@ class Attention {
     }
 
     // Floats that a task needs for its queries, their scores and how much each may see.
-    size_t working_size() const { return align_up(job_rows_ * group_ * (padded_size_ + kSegment + 1), 16); }
+    size_t working_size() const { return align_up(columns(job_rows_ * group_) * (padded_size_ + kSegment + 1), 16); }
+    // A latent layer's queries lie side by side, with room to read a whole vector from the last.
+    size_t columns(int queries) const { return layer_.latent ? round_up(queries, 16) + 16 : queries; }
     size_t partials_size(const Job& job) const { return partial_size_ * job.segments * job.rows * group_; }
 
     // Returns whether the jobs are split, which they are when too few to keep the threads evenly busy.
@@ -154,13 +161,17 @@ class Attention {
         const Task& task = tasks_[task_index];
         const Job& job = jobs_[task.job];
         const int size = layer_.head_size, count = job.rows * group_;
-        const int common = limit(*job.span, job.index), length = limit(*job.span, job.index + job.rows - 1);
-        float *queries = scratch, *scores = queries + count * padded_size_;
+        const int length = limit(*job.span, job.index + job.rows - 1);
+        float *queries = scratch, *scores = queries + columns(count) * padded_size_;
         int* visible = reinterpret_cast<int*>(scores + count * kSegment);
+        if (layer_.latent) std::fill(queries, scores, 0.f);
         for (int q = 0; q < count; ++q) {
             const float* from = query_.row(job.row + q / group_) + (job.head * group_ + q % group_) * size;
-            std::transform(from, from + size, queries + q * padded_size_,
-                           [scale = scoring_.scale](float x) { return x * scale; });
+            if (layer_.latent) {
+                for (int i = 0; i < size; ++i) queries[i * columns(count) + q] = from[i] * scoring_.scale;
+            } else {
+                step.kernels.apply({Curve::kScale, scoring_.scale}, from, size, queries + q * padded_size_);
+            }
         }
         const Task& next = tasks_[std::min(task_index + 1, tasks_.size() - 1)];
         const uint8_t* next_task_keys =
@@ -170,8 +181,10 @@ class Attention {
             const int begin = std::max(segment * kSegment, job.begin), end = std::min((segment + 1) * kSegment, length);
             float* results = partials + partial_size_ * (segment - job.first_segment) * count;
             const auto keys = [&](int index) { return keys_of(step, job, index); };
-            const auto first_to_see = [&](int index) { return index < common ? 0 : (index - job.index) * group_; };
-            const auto visit_pages = [&](auto kernel, size_t part, float* vectors, size_t stride,
+            const auto first_to_see = [&](int index) {
+                return static_cast<int>(std::upper_bound(visible, visible + count, index - begin) - visible);
+            };
+            const auto visit_pages = [&](auto kernel, size_t part, float* vectors, size_t stride, size_t apart,
                                          const uint8_t* afterwards) {
                 for (int index = begin; index < end; index += kPageTokens) {
                     const int q = first_to_see(index);
@@ -182,27 +195,31 @@ class Attention {
                             .visible = visible + q,
                             .offset = index - begin,
                             .scores = scores + q * kSegment,
-                            .vectors = vectors + q * stride,
+                            .vectors = vectors + q * apart,
                             .vector_stride = stride});
                 }
             };
             for (int q = 0; q < count; ++q)
                 visible[q] = std::min(limit(*job.span, job.index + q / group_), end) - begin;
-            visit_pages(layer_.keys->score, 0, queries, padded_size_, keys(begin) + key_bytes_);
+            if (layer_.latent) {
+                visit_pages(layer_.values->score_values, 0, queries, columns(count), 1, keys(begin));
+            } else {
+                visit_pages(layer_.keys->score, 0, queries, padded_size_, padded_size_, keys(begin) + key_bytes_);
+            }
             std::fill_n(results, count * partial_size_, 0.f);
             for (int q = first_to_see(begin); q < count; ++q) {
                 *reinterpret_cast<Partial*>(results + q * partial_size_) =
-                    weigh(step, *job.span, job.head * group_ + q % group_, job.index + q / group_, begin,
-                          scores + q * kSegment, visible[q]);
+                    weigh(step, job, q, begin, scores + q * kSegment, visible[q]);
             }
-            visit_pages(layer_.values->mix, key_bytes_, results + kHeader, partial_size_,
+            visit_pages(layer_.values->mix, key_bytes_, results + kHeader, partial_size_, partial_size_,
                         segment + 1 < task.end_segment ? keys(end) : next_task_keys);
         }
     }
 
     // Turns one query's scores for `count` tokens from `begin` into weights.
-    Partial weigh(const Step& step, const Span& span, int head, int index, int begin, float* scores, int count) const {
-        const int unseen = std::max(horizon(span, index) - begin, 0);
+    Partial weigh(const Step& step, const Job& job, int query, int begin, float* scores, int count) const {
+        const int head = job.head * group_ + query % group_, index = job.index + query / group_;
+        const int unseen = std::max(horizon(*job.span, index) - begin, 0);
         if (unseen >= count) {  // `merge` leaves this segment out
             std::fill_n(scores, count, 0.f);
             return {};
@@ -214,7 +231,29 @@ class Attention {
             step.kernels.add(scores, own + std::clamp(begin - index, -farthest_, farthest_ - kSegment), count, scores);
         }
         std::fill_n(scores, unseen, kUnseen);
+        if (scoring_.blocks) {
+            hide_blocks(scoring_.blocks->row(job.row + query / group_), index, begin, scores, count);
+            if (std::count(scores, scores + count, kUnseen) == count) {
+                std::fill_n(scores, count, 0.f);
+                return {kUnseen, 0};
+            }
+        }
         return step.kernels.softmax(scores, count);
+    }
+
+    // Hides the whole blocks up to `index` that are not among the chosen, which end with -1 if they are few.
+    void hide_blocks(const float* chosen, int index, int begin, float* scores, int count) const {
+        const int size = scoring_.block, end = std::min(begin + count, (index + 1) / size * size);
+        const float* last = chosen + scoring_.blocks->width;
+        chosen = std::partition_point(chosen, last, [&](float block) { return block >= 0 && block < begin / size; });
+        for (int block = begin / size; block * size < end; ++block) {
+            if (chosen < last && *chosen == block) {
+                ++chosen;
+            } else {
+                std::fill(scores + std::max(block * size - begin, 0),
+                          scores + std::min((block + 1) * size, end) - begin, kUnseen);
+            }
+        }
     }
 
     void merge(const Step& step, const Job& job, const float* partials) const {
@@ -246,14 +285,12 @@ Operation store_cells(const Buffer& key, const Buffer& value, Layer layer) {
     require(key.width == layer.heads * layer.head_size && value.width == key.width, "attention's heads do not fit");
     return [&key, &value, layer](Step& step) {
         const int size = layer.head_size;
-        const size_t key_bytes = layer.key_bytes(), head_bytes = layer.head_bytes();
+        const size_t head_bytes = layer.head_bytes();
         step.team.run(layer.heads, [&](int head, int) {
             for (int row = 0; const Span& span : step.spans) {
                 for (int index = span.start; index < span.start + span.rows; ++index, ++row) {
                     uint8_t* keys = cells(step, span, layer.group, layer.offset + head * head_bytes, index);
-                    layer.keys->store_key(key.row(row) + head * size, size, keys, index % kPageTokens);
-                    layer.values->store_value(value.row(row) + head * size, size, keys + key_bytes,
-                                              index % kPageTokens);
+                    layer.store(key.row(row) + head * size, value.row(row) + head * size, keys, index % kPageTokens);
                 }
             }
         });

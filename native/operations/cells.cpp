@@ -8,7 +8,6 @@ namespace forerun {
 void move_cells(Step& step, const Layer& layer, const Rotation& rotation, std::span<const int> pages, int source,
                 int target, std::span<const int> deltas) {
     const int size = layer.head_size;
-    const CacheKernels *keys = layer.keys, *values = layer.values;
     require(rotation.frequencies.size() <= static_cast<size_t>(size) / 2, "rope turns more than a head");
     require(0 <= target && target <= source && source + deltas.size() <= pages.size() * kPageTokens,
             "the cells to move are outside their pages");
@@ -22,7 +21,7 @@ void move_cells(Step& step, const Layer& layer, const Rotation& rotation, std::s
     Floats turns(count * turns_size);
     for (int i = 0; i < count; ++i) rotation.turns({deltas[i], deltas[i], deltas[i]}, turns.data() + i * turns_size);
 
-    const size_t key_bytes = keys->page_bytes(size), value_bytes = values->page_bytes(size) / kPageTokens;
+    const size_t key_bytes = layer.key_bytes(), value_bytes = layer.values->page_bytes(size) / kPageTokens;
     step.reserve_thread_scratch(2 * size * sizeof(float));
     step.team.run(layer.heads, [&](int head, int thread) {
         const auto cells = [&](int index) {
@@ -32,11 +31,11 @@ void move_cells(Step& step, const Layer& layer, const Rotation& rotation, std::s
         const auto value = [&](int index) { return cells(index) + key_bytes + index % kPageTokens * value_bytes; };
         float *key = step.scratch<float>(thread), *turned = key + size;
         for (int i = 0; i < count; ++i) {
-            keys->load_key(cells(source + i), (source + i) % kPageTokens, size, key);
+            layer.load_key(cells(source + i), (source + i) % kPageTokens, key);
             step.kernels.rope(key, 1, size, turns.data() + i * turns_size, rotation.turns_size() / 2,
                               rotation.interleaved, turned);
-            keys->store_key(turned, size, cells(target + i), (target + i) % kPageTokens);
-            std::memmove(value(target + i), value(source + i), value_bytes);
+            layer.store_key(turned, cells(target + i), (target + i) % kPageTokens);
+            if (!layer.latent) std::memmove(value(target + i), value(source + i), value_bytes);
         }
     });
 }
@@ -45,10 +44,7 @@ void clear_cells(const Layer& layer, uint8_t* page, int first) {
     const Floats zeros(layer.head_size);
     for (int head = 0; head < layer.heads; ++head) {
         uint8_t* keys = page + layer.offset + head * layer.head_bytes();
-        for (int cell = first; cell < kPageTokens; ++cell) {
-            layer.keys->store_key(zeros.data(), layer.head_size, keys, cell);
-            layer.values->store_value(zeros.data(), layer.head_size, keys + layer.key_bytes(), cell);
-        }
+        for (int cell = first; cell < kPageTokens; ++cell) layer.store(zeros.data(), zeros.data(), keys, cell);
     }
 }
 

@@ -156,28 +156,6 @@ class ExpertProduct {
 
 }  // namespace
 
-Operation route(const Buffer& scores, Floats scales, Buffer& out) {
-    const int used = choices_in(out);
-    require(used <= scores.width && std::ssize(scales) == scores.width, "the routes do not fit");
-    return [&scores, scales = std::move(scales), &out, used](Step& step) {
-        step.reserve_thread_scratch(round_up(used, 16) * sizeof(float));
-        step.each_row(step.rows, scores.width, [&](int row, int thread) {
-            float *chosen = out.row(row), *best = step.scratch<float>(thread);
-            for (int expert = 0; expert < scores.width;
-                 ++expert) {  // an insertion sort, in which the first of equals wins
-                const float score = scores.row(row)[expert];
-                int at = std::min(expert, used);
-                for (; at > 0 && score > best[at - 1]; --at) {
-                    if (at < used) best[at] = best[at - 1], chosen[at] = chosen[at - 1];
-                }
-                if (at < used) best[at] = score, chosen[at] = static_cast<float>(expert);
-            }
-            const float total = step.kernels.softmax(best, used).total_weight;
-            for (int i = 0; i < used; ++i) chosen[used + i] = best[i] / total * scales[static_cast<int>(chosen[i])];
-        });
-    };
-}
-
 Operation expert_product(const Buffer& x, const Buffer& routes, Experts experts, Experts gates, Function function,
                          Buffer& out) {
     return ExpertProduct(x, routes, std::move(experts), std::move(gates), function, out);

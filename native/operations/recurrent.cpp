@@ -68,6 +68,7 @@ class DeltaRule {
         if (starts_afresh(span)) std::fill_n(matrix, matrix_size_, 0.f);
         DeltaStep d{.key_size = key_size_,
                     .value_size = columns,
+                    .corrects = in_.corrects,
                     .state = matrix,
                     .next = matrix,
                     .upcoming = matrix + strip_size_};
@@ -82,7 +83,9 @@ class DeltaRule {
             d.strength = entry[entry_size - 1];
             run();
         }
-        const int key = head % (in_.key.width / key_size_) * key_size_;
+        const int key_heads = in_.key.width / key_size_;
+        const int key =
+            (in_.grouped ? static_cast<int>(int64_t{head} * key_heads / heads_) : head % key_heads) * key_size_;
         for (int i = 0, row = first_row; i < span.rows; ++i, ++row) {
             d.query = in_.query.row(row) + key;
             d.key = in_.key.row(row) + key;
@@ -111,15 +114,16 @@ class DeltaRule {
 }  // namespace
 
 // The state is the rows of `x` that the log's first row looks back on, and then the logged ones.
-Operation convolution(const Buffer& x, Floats weights, Buffer& out, StateLayout& state) {
+Operation convolution(const Buffer& x, Floats weights, Buffer& out, StateLayout& state, Floats bias,
+                      Function function) {
     const size_t width = x.width;
-    require(
-        out.width == x.width && !weights.empty() && weights.size() % width == 0 && weights.size() / width <= kMostTaps,
-        "a convolution does not fit");
+    require(out.width == x.width && !weights.empty() && weights.size() % width == 0 &&
+                weights.size() / width <= kMostTaps && (bias.empty() || bias.size() == width),
+            "a convolution does not fit");
     const int past = static_cast<int>(weights.size() / width) - 1;
     const size_t offset = claim(state, (past + kLoggedRows) * width);
     state.logs.push_back({offset + past * width * sizeof(float), width * sizeof(float), state.bytes});
-    return [&x, weights = std::move(weights), &out, width, past, offset](Step& step) {
+    return [&x, weights = std::move(weights), bias = std::move(bias), function, &out, width, past, offset](Step& step) {
         step.team.run(divide_up(x.width, kTaskChannels), [&](int task, int) {
             const int channel = task * kTaskChannels, size = std::min(kTaskChannels, x.width - channel);
             for (int row = 0; const Span& span : step.spans) {
@@ -131,7 +135,8 @@ Operation convolution(const Buffer& x, Floats weights, Buffer& out, StateLayout&
                 for (int i = 0; i < span.rows; ++i) {
                     const float* inputs[kMostTaps];
                     for (int tap = 0; tap <= past; ++tap) inputs[tap] = input(i - past + tap);
-                    step.kernels.convolve(inputs, weights.data() + channel, width, past + 1, size,
+                    step.kernels.convolve(function, inputs, weights.data() + channel, width, past + 1,
+                                          bias.empty() ? nullptr : bias.data() + channel, size,
                                           out.row(row + i) + channel);
                 }
                 for (int i = firm_rows(span) - past, kept = 0; i < span.rows; ++i, ++kept) {

@@ -49,6 +49,15 @@ Operation add(const Buffer& left, const Buffer& right, Buffer& out) {
     };
 }
 
+Operation dot(const Buffer& left, const Buffer& right, Buffer& out) {
+    require(left.width == right.width && out.width == 1, "operands differ in width");
+    return [&left, &right, &out](Step& step) {
+        step.each_row(step.rows, left.width, [&](int row, int) {
+            *out.row(row) = step.kernels.dot(left.row(row), right.row(row), left.width);
+        });
+    };
+}
+
 Operation apply(const Buffer& x, Function function, Buffer& out) {
     require(x.width == out.width, "operands differ in width");
     return [&x, function, &out](Step& step) {
@@ -58,11 +67,14 @@ Operation apply(const Buffer& x, Function function, Buffer& out) {
 }
 
 Operation gated(const Buffer& gate, const Buffer& up, Function function, Buffer& out) {
-    require((gate.width == out.width || gate.width == 1) && up.width == out.width, "operands differ in width");
+    require(out.width % gate.width == 0 && up.width == out.width, "operands differ in width");
     return [&gate, &up, function, &out](Step& step) {
         step.each_row(step.rows, out.width, [&](int row, int) {
             const float* gates = gate.row(row);
-            if (gate.width == 1) gates = std::fill_n(out.row(row), out.width, *gates) - out.width;
+            if (const int run = out.width / gate.width; run > 1) {
+                for (int i = 0; i < gate.width; ++i) std::fill_n(out.row(row) + i * run, run, gates[i]);
+                gates = out.row(row);
+            }
             step.kernels.gate(function, gates, up.row(row), out.width, out.row(row));
         });
     };
@@ -80,28 +92,35 @@ Operation columns(const Buffer& x, int first, int size, int period, Buffer& out)
     };
 }
 
-Operation join(std::vector<const Buffer*> parts, Buffer& out) {
+Operation join(std::vector<const Buffer*> parts, Buffer& out, int runs) {
     int64_t width = 0;
-    for (const Buffer* part : parts) width += part->width;
+    for (const Buffer* part : parts) {
+        require(runs > 0 && part->width % runs == 0, "a part does not divide into runs");
+        width += part->width;
+    }
     require(width == out.width, "the parts do not add up to the width");
-    return [parts = std::move(parts), &out](Step& step) {
+    return [parts = std::move(parts), &out, runs](Step& step) {
         step.each_row(step.rows, out.width, [&](int row, int) {
             float* to = out.row(row);
-            for (const Buffer* part : parts) to = std::copy_n(part->row(row), part->width, to);
+            for (int run = 0; run < runs; ++run) {
+                for (const Buffer* part : parts)
+                    to = std::copy_n(part->row(row) + part->width / runs * run, part->width / runs, to);
+            }
         });
     };
 }
 
-Operation embed(const Matrix& table, float scale, bool first, Buffer& out) {
+Operation embed(const Matrix& table, float scale, bool first, Buffer& out, int stand_in) {
+    require(stand_in >= 0 && stand_in < table.outputs(), "a token is outside the vocabulary");
     require(table.inputs() == out.width, "the embedding table has another width");
-    return [&table, scale, first, &out](Step& step) {
+    return [&table, scale, first, &out, stand_in](Step& step) {
         const std::vector<int>& tokens = step.batch->tokens;
         require(std::ranges::max(tokens) < table.outputs(), "a token is outside the vocabulary");
         if (first) copy_given(step, 0, out);
         step.reserve_thread_scratch(table.scratch_bytes(1));
         step.each_row(step.rows, out.width, [&](int row, int thread) {
             if (tokens[row] < 0 && first) return;
-            read_row(step, table, std::max(tokens[row], 0), thread, out.row(row));
+            read_row(step, table, tokens[row] < 0 ? stand_in : tokens[row], thread, out.row(row));
             step.kernels.apply({Curve::kScale, scale}, out.row(row), out.width, out.row(row));
         });
     };
@@ -201,6 +220,20 @@ Operation rope(const Buffer& x, const Buffer& turns, int head_size, bool interle
             step.kernels.rope(x.row(row), x.width / head_size, head_size, turns.row(row), turns.width / 2, interleaved,
                               out.row(row));
         });
+    };
+}
+
+Operation scale_by_position(const Buffer& x, int period, float strength, Buffer& out) {
+    require(x.width == out.width && period > 0, "a scale by position does not fit");
+    return [&x, period, strength, &out](Step& step) {
+        for (int row = 0; const Span& span : step.spans) {
+            step.each_row(span.rows, x.width, [&](int i, int) {
+                // Rounding to float hides the last bit of the system's logarithm.
+                const float scale = static_cast<float>(1 + strength * std::log(1. + span.place(i)[0] / period));
+                step.kernels.apply({Curve::kScale, scale}, x.row(row + i), x.width, out.row(row + i));
+            });
+            row += span.rows;
+        }
     };
 }
 

@@ -51,10 +51,10 @@ class Executor:
         """A buffer with these values in every row."""
     def scales(self, usual: _Floats, out: int, /) -> None:
         """Fills each row with its span's scales, or with these if it has none."""
-    def embed(self, table: int, scale: float, first: bool, out: int, /) -> None: ...
+    def embed(self, table: int, scale: float, first: bool, out: int, stand_in: int = 0, /) -> None: ...
     def embed_positions(self, table: int, part: int, out: int, /) -> None: ...
     def given(self, first: int, out: int, /) -> None: ...
-    def join(self, parts: Sequence[int], out: int, /) -> None: ...
+    def join(self, parts: Sequence[int], out: int, runs: int, /) -> None: ...
     def norm(self, x: int, norm: _Norm, out: int, /) -> None: ...
     def matmul(
         self,
@@ -76,29 +76,53 @@ class Executor:
         self, key: int, value: int, head_size: int, key_type: str, value_type: str, kept: bool, group: int, /
     ) -> int:
         """Stores keys and values in a new layer of a group, and returns its number. Those not `kept` share bytes."""
+    def scale_by_position(self, x: int, period: int, strength: float, out: int, /) -> None: ...
+    def choose_blocks(self, query: int, layer: int, block: int, out: int, /) -> None: ...
     def attention(
         self,
         query: int,
         layer: int,
+        view: tuple[str, int, int | None, tuple[int, int] | None],
         scale: float,
-        window: int,
         cap: float,
         slopes: _Floats | None,
         sinks: _Floats | None,
-        reach: str,
         biases: _Floats | None,
         out: int,
         /,
+    ) -> None:
+        """`view` is the reach, the window, the limit ahead, and the buffer of chosen blocks with their length."""
+    def route(
+        self,
+        scores: int,
+        scales: _Floats,
+        gating: str,
+        bias: _Floats | None,
+        epsilon: float | None,
+        groups: tuple[int, int, int],
+        out: int,
+        /,
     ) -> None: ...
-    def route(self, scores: int, scales: _Floats, out: int, /) -> None: ...
     def expert_product(
         self, name: str, x: int, routes: int, experts: _Experts, gates: _Experts, function: _Function, out: int, /
     ) -> None: ...
     def blend(self, x: int, routes: int, out: int, /) -> None: ...
-    def convolution(self, x: int, weights: _Floats, out: int, /) -> None: ...
+    def convolution(self, x: int, weights: _Floats, bias: _Floats | None, function: _Function, out: int, /) -> None: ...
     def delta_rule(
-        self, query: int, key: int, value: int, step: int, strength: int, rates: _Floats, key_size: int, out: int, /
+        self,
+        query: int,
+        key: int,
+        value: int,
+        step: int,
+        strength: int,
+        rates: _Floats,
+        key_size: int,
+        grouped: bool,
+        corrects: bool,
+        out: int,
+        /,
     ) -> None: ...
+    def dot(self, left: int, right: int, out: int, /) -> None: ...
     def add(self, left: int, right: int, out: int, /) -> None: ...
     def apply(self, x: int, function: _Function, out: int, /) -> None: ...
     def gated(self, gate: int, up: int, function: _Function, out: int, /) -> None: ...

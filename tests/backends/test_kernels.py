@@ -150,8 +150,8 @@ def test_a_windowed_group_needs_only_the_pages_in_its_window():
     logits = executor.select_outputs([x], 16)
     for window in 0, 71:
         with pytest.raises(ValueError, match="window does not fit"):
-            executor.attention(x, layer, 1, window, 0, None, None, "sequence", None, logits)
-    executor.attention(x, layer, 1, 70, 0, None, None, "sequence", None, logits)
+            executor.attention(x, layer, ("sequence", window, None, None), 1, 0, None, None, None, logits)
+    executor.attention(x, layer, ("sequence", 70, None, None), 1, 0, None, None, None, logits)
     with pytest.raises(ValueError, match="each group"):
         executor.allocate([3], 1)
     executor.allocate([3, 2], 1)

@@ -63,13 +63,13 @@ class Builder:
                 name = profile_name(stage)
                 executor.expert_product(name, at[product.x], at[product.route], ups, gating, function, at[result])
             case ops.Embed(table, scale, first):
-                executor.embed(self._matrices[table], scale, first, at[stage])
+                executor.embed(self._matrices[table], scale, first, at[stage], stage.stand_in)
             case ops.EmbedPositions(table, part):
                 executor.embed_positions(self._matrices[table], part, at[stage])
             case ops.Given(first):
                 executor.given(first, at[stage])
             case ops.Join(parts):
-                executor.join([at[part] for part in parts], at[stage])
+                executor.join([at[part] for part in parts], at[stage], stage.runs)
             case ops.Scales(values):
                 executor.scales(values, at[stage])
             case ops.Constant(values):
@@ -86,15 +86,22 @@ class Builder:
                 before = executor.page_bytes(group)
                 self._layers[stage] = executor.store(at[key], at[value], head_size, *types, kept, group)
                 self.layers.append(LayerBytes(group, executor.page_bytes(group) - before))
-            case ops.Attention(query, cells, scale, window, cap, slopes, sinks, reach, biases):
-                layer = self._layers[cells]
-                executor.attention(at[query], layer, scale, window, cap, slopes, sinks, reach, biases, at[stage])
+            case ops.ScaleByPosition(x, period, strength):
+                executor.scale_by_position(at[x], period, strength, at[stage])
+            case ops.ChooseBlocks(query, cells, block):
+                executor.choose_blocks(at[query], self._layers[cells], block, at[stage])
+            case ops.Attention(query, cells, scale, window, cap, slopes, sinks, reach, biases, blocks=blocks):
+                view = reach, window, stage.ahead, (at[blocks], blocks.block) if blocks else None
+                executor.attention(at[query], self._layers[cells], view, scale, cap, slopes, sinks, biases, at[stage])
             case ops.Convolution(x, weights):
-                executor.convolution(at[x], weights, at[stage])
+                executor.convolution(at[x], weights, stage.bias, stage.function, at[stage])
             case ops.DeltaRule(value, query, key, step, strength, rates, key_size):
-                executor.delta_rule(at[query], at[key], at[value], at[step], at[strength], rates, key_size, at[stage])
+                buffers = at[query], at[key], at[value], at[step], at[strength]
+                corrects = not isinstance(stage, ops.SelectiveScan)
+                executor.delta_rule(*buffers, rates, key_size, stage.grouped, corrects, at[stage])
             case ops.Route(scores, _, scales):
-                executor.route(at[scores], scales, at[stage])
+                groups = stage.groups, stage.groups_used, stage.group_votes
+                executor.route(at[scores], scales, stage.gating, stage.bias, stage.epsilon, groups, at[stage])
             case ops.Blend(x, route):
                 executor.blend(at[x], at[route], at[stage])
             case ops.Apply(x, function):
@@ -103,6 +110,10 @@ class Builder:
                 executor.gated(at[gates], at[up], function, at[stage])
             case ops.Add(left, right):
                 executor.add(at[left], at[right], at[stage])
+            case ops.Dot(left, right):
+                executor.dot(at[left], at[right], at[stage])
+            case ops.EmbedHashed(tokens):  # a few rows a step, of a table too long for the executor's indices
+                executor.call([at[tokens]], stage.look_up, at[stage])
             case ops.Call(_, _, callback):
                 executor.call([at[value] for value in stage.inputs], callback, at[stage])
             case _:
@@ -150,7 +161,7 @@ class Builder:
 
 def _needs_all_rows(stage: Stage) -> bool:
     within_span = isinstance(stage, ops.Attention) and stage.reach == "span"
-    mixing = ops.Embed | ops.Given | ops.Cells | ops.Convolution | ops.DeltaRule | ops.Call
+    mixing = ops.Embed | ops.EmbedHashed | ops.Given | ops.Cells | ops.Convolution | ops.DeltaRule | ops.Call
     return within_span or isinstance(stage, mixing)
 
 

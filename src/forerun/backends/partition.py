@@ -109,7 +109,7 @@ def _read_by(readers: list[Op]) -> list[Op]:
 
 def _with_inputs(op: Op, twins: dict[Op, Op]) -> Op:
     if isinstance(op, ops.Join):
-        return ops.Join([twins[part] for part in op.parts])
+        return ops.Join([twins[part] for part in op.parts], runs=op.runs)
     twin = copy(op)
     vars(twin).update({name: twins[value] for name, value in vars(op).items() if isinstance(value, Op)})
     return twin

@@ -28,10 +28,13 @@ FUNCTIONS: dict[str, Callable[[np.ndarray, float], np.ndarray]] = {
     "relu": lambda x, _: np.maximum(x, 0),
     "sigmoid": lambda x, _: _sigmoid(x),
     "softplus": lambda x, _: np.logaddexp(x, 0),
+    "signed_root": lambda x, _: np.sign(x) * np.sqrt(np.maximum(np.abs(x), 1e-6)),
     "clamped_silu": lambda x, limit: np.minimum(x, limit) * _sigmoid(1.702 * np.minimum(x, limit)),
     "soft_cap": lambda x, cap: cap * np.tanh(x / cap),
     "clamp": lambda x, limit: np.clip(x, -limit, limit),
     "scale": lambda x, factor: x * factor,
+    "at_least": np.maximum,
+    "at_most": np.minimum,
 }
 
 
@@ -157,13 +160,16 @@ def _evaluate(op: Op, span: Span, *inputs: np.ndarray) -> np.ndarray:
     match op:
         case ops.Embed(table, scale, first):
             given = span.embeddings if first else None
-            result = table.to_float()[np.maximum(span.tokens, 0)] * scale if given is None else given[:, : op.width]
+            tokens = span.tokens if span.embeddings is None else [op.stand_in] * rows
+            result = table.to_float()[list(tokens)] * scale if given is None else given[:, : op.width]
         case ops.EmbedPositions(table, which):
             result = table.to_float()[positions[:, which]]
+        case ops.EmbedHashed():
+            result = op.look_up(x)
         case ops.Given(start, size):
             result = np.zeros(rows * size) if span.embeddings is None else span.embeddings[:, start : start + size]
         case ops.Join():
-            result = np.hstack(inputs)
+            result = np.dstack([part.reshape(rows, op.runs, -1) for part in inputs])
         case ops.Scales() if span.sequence.scales:
             result = np.tile(span.sequence.scales, rows)
         case ops.Constant(constant):
@@ -178,17 +184,20 @@ def _evaluate(op: Op, span: Span, *inputs: np.ndarray) -> np.ndarray:
             result = _plus(x @ matrix.to_float().T, bias)
         case ops.Rope(_, head_size, rotation):
             result = _rope(x.reshape(rows, -1, head_size), positions, rotation)
+        case ops.ScaleByPosition(_, period, strength):
+            result = x * (1 + strength * np.log1p(positions[:, :1] // period))
+        case ops.ChooseBlocks():
+            result = np.array([_choose_blocks(op, own, y[0, : at + 1, 0]) for at, own in enumerate(x, span.start)])
         case ops.Attention():
-            result = _attend(op, span, x, *y)
+            result = _attend(op, span, x, *y, *inputs[2:])
         case ops.Convolution(_, weights):
             padded = np.pad(x, ((len(weights) - 1, 0), (0, 0)))
             sums = np.sum([padded[tap : tap + len(x)] * weight for tap, weight in enumerate(weights)], axis=0)
-            result = FUNCTIONS["silu"](sums[span.start :], 0)
+            result = FUNCTIONS[op.function.name](_plus(sums[span.start :], op.bias), op.function.parameter)
         case ops.DeltaRule():
             result = _delta_rule(op, *inputs)[span.start :]
-        case ops.Route(_, count, scales):
-            chosen = np.argsort(-x, axis=1, kind="stable")[:, :count]
-            result = np.hstack([chosen, _softmax(np.take_along_axis(x, chosen, axis=1)) * scales[chosen]])
+        case ops.Route():
+            result = np.array([_route(op, scores) for scores in x])
         case ops.ExpertMatMul(_, route, stack, part, bias):
             chosen = y[:, : route.count].astype(int)
             matrices = stack.to_float()[:, part][chosen]  # (rows, choices, outputs, inputs)
@@ -200,9 +209,11 @@ def _evaluate(op: Op, span: Span, *inputs: np.ndarray) -> np.ndarray:
             result = FUNCTIONS[name](x, parameter)
         case ops.Gated(_, _, (name, parameter)):
             up = np.clip(y, -parameter, parameter) + 1 if name == "clamped_silu" else y
-            result = FUNCTIONS[name](x, parameter) * up
+            result = FUNCTIONS[name](x, parameter).repeat(op.width // x.shape[1], axis=1) * up
         case ops.Add():
             result = x + y
+        case ops.Dot():
+            result = np.sum(x * y, axis=1)
         case _:
             raise NotImplementedError(type(op).__name__)
     return result
@@ -217,7 +228,26 @@ def _softmax(scores: np.ndarray) -> np.ndarray:
     return np.asarray(weights / weights.sum(axis=-1, keepdims=True))
 
 
-def _attend(op: ops.Attention, span: Span, query: np.ndarray, keys: np.ndarray, values: np.ndarray) -> np.ndarray:
+def _best(scores: np.ndarray, count: int) -> np.ndarray:
+    return np.argsort(-scores, kind="stable")[:count]
+
+
+def _route(op: ops.Route, scores: np.ndarray) -> np.ndarray:
+    weights = {"chosen": scores, "softmax": _softmax(scores), "sigmoid": _sigmoid(scores)}[op.gating]
+    ranks = _plus(weights, op.bias).reshape(op.groups, -1).copy()
+    ranks[_best(np.sort(ranks)[:, -op.group_votes :].sum(axis=1), op.groups)[op.groups_used :]] = -np.inf
+    chosen = _best(ranks.ravel(), op.count)
+    weights = _softmax(weights[chosen]) if op.gating == "chosen" else weights[chosen]
+    return np.hstack([chosen, weights / (1 if op.epsilon is None else weights.sum() + op.epsilon) * op.scales[chosen]])
+
+
+def _choose_blocks(op: ops.ChooseBlocks, query: np.ndarray, keys: np.ndarray) -> np.ndarray:
+    scores = np.maximum(query.reshape(-1, op.cells.head_size) @ keys[op.block - 1 :: op.block].T, 0).sum(axis=0)
+    return np.pad(np.sort(_best(scores, op.count)), (0, max(op.count - len(scores), 0)), constant_values=-1)
+
+
+def _attend(op: ops.Attention, span: Span, *inputs: np.ndarray) -> np.ndarray:
+    query, keys, values = inputs[:3]
     query = query.reshape(len(query), -1, op.cells.head_size)
     (rows, heads, _), end = query.shape, len(keys)
     keys, values = (cells.repeat(heads // cells.shape[1], axis=1) for cells in (keys, values))
@@ -237,6 +267,11 @@ def _attend(op: ops.Attention, span: Span, query: np.ndarray, keys: np.ndarray, 
         "span": (indices >= span.start) & (indices < span.end),
         "source": indices < span.source,
     }[op.reach]
+    if op.ahead is not None:
+        seen = seen & (distances >= -op.ahead)
+    if op.blocks:
+        blocks, whole = indices // op.blocks.block, np.arange(span.start + 1, span.end + 1)[:, None] // op.blocks.block
+        seen = seen & ((blocks >= whole) | np.array([np.isin(blocks, chosen) for chosen in inputs[3]]))
     scores[:, ~seen | (distances >= (op.window or end))] = -np.inf
     sinks = np.broadcast_to(-np.inf if op.sinks is None else op.sinks[:, None, None], (heads, rows, 1))
     return np.asarray(np.einsum("hrt,thd->rhd", _softmax(np.dstack([scores, sinks]))[..., :end], values))
@@ -245,10 +280,13 @@ def _attend(op: ops.Attention, span: Span, query: np.ndarray, keys: np.ndarray, 
 def _delta_rule(op: ops.DeltaRule, *inputs: np.ndarray) -> np.ndarray:
     heads, results = len(op.rates), []
     state = np.zeros((heads, op.key_size, op.width // heads))
+    key_heads = op.key.width // op.key_size
+    shared = np.arange(heads) * key_heads // heads if op.grouped else np.arange(heads) % key_heads
     for value, query, key, step, strength in zip(*inputs, strict=True):
-        query, key = (np.resize(part, (heads, 1, op.key_size)) for part in (query, key))
+        query, key = (part.reshape(key_heads, 1, -1)[shared] for part in (query, key))
         state *= np.exp(op.rates * step)[:, None, None]
-        state += key.swapaxes(1, 2) * strength[:, None, None] * (value.reshape(heads, 1, -1) - key @ state)
+        recalled = 0 if isinstance(op, ops.SelectiveScan) else key @ state
+        state += key.swapaxes(1, 2) * strength[:, None, None] * (value.reshape(heads, 1, -1) - recalled)
         results.append(query @ state)
     return np.array(results)
 

@@ -1,6 +1,7 @@
 """What a saved state must have in common with a model for its tokens, and for its cells, to be of use."""
 
 from collections.abc import Iterable
+from dataclasses import fields
 from typing import NamedTuple, Self
 
 import numpy as np
@@ -20,11 +21,21 @@ class Identity(NamedTuple):
     @classmethod
     def of(cls, file: GGUFFile, program: Program, backend: Backend) -> Self:
         model = _digest(part for name in sorted(file.tensors) for part in (name, file.tensors[name]))
-        fields = (value for op in program.ops for value in (type(op).__name__, *vars(op).values()))
-        return cls(model, _digest([backend.arithmetic, *fields]))
+        return cls(model, _digest([backend.arithmetic, *(value for op in program.ops for value in _describe(op))]))
 
     def within(self, scope: Scope) -> Self:
         return self._replace(arithmetic=_digest([self.arithmetic, scope.scales])) if scope.scales else self
+
+
+def _describe(op: Op) -> list[object]:
+    optional = {field.name: field.default for field in fields(op) if field.kw_only}
+    values: list[object] = [type(op).__name__]
+    for name, value in vars(op).items():
+        if name not in optional:
+            values.append(value)
+        elif isinstance(value, np.ndarray) or value != optional[name]:
+            values += name, value
+    return values
 
 
 def _digest(values: Iterable[object]) -> bytes:

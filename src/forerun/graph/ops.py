@@ -2,10 +2,13 @@
 
 An op stands for its result: one row of `width` floats for each token of a step. Building one computes nothing.
 `backends/reference.py` defines what each one means.
+
+Saved state is keyed by a program's ops and their fields. A keyword-only field counts only where it is set, so an op can
+gain one without making saved states stale.
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import KW_ONLY, dataclass, field
 from typing import Literal, NamedTuple
 
 import numpy as np
@@ -17,7 +20,7 @@ Floats = NDArray[np.float32]
 
 
 class Function(NamedTuple):
-    """A function of one value. The last four take a parameter."""
+    """A function of one value. The last six take a parameter."""
 
     name: Literal[
         "identity",
@@ -27,12 +30,18 @@ class Function(NamedTuple):
         "relu",
         "sigmoid",
         "softplus",
+        "signed_root",
         "clamped_silu",
         "soft_cap",
         "clamp",
         "scale",
+        "at_least",
+        "at_most",
     ]
     parameter: float = 0.0
+
+
+SILU = Function("silu")
 
 
 @dataclass(eq=False, repr=False)
@@ -70,11 +79,13 @@ class Embed(Lookup):
     """Each token's row of the table, scaled.
 
     Where the batch gives a row in place of a token, the model's first table takes it as it is, and any other looks up
-    token 0.
+    the token that stands in.
     """
 
     scale: float = 1.0
     first: bool = True
+    _: KW_ONLY
+    stand_in: int = 0
 
 
 @dataclass(eq=False, repr=False)
@@ -82,6 +93,26 @@ class EmbedPositions(Lookup):
     """The table's row for one part of each position."""
 
     part: int = 0
+
+
+@dataclass(eq=False, repr=False)
+class EmbedHashed(Op):
+    """A row of the table for each head, chosen by a hash of the whole numbers in `tokens`. The table stays on disk."""
+
+    tokens: Op
+    table: Tensor
+    multipliers: NDArray[np.uint64]  # (heads, tokens.width); 0 leaves a token out
+    starts: NDArray[np.int64]  # the first of each head's rows
+    sizes: NDArray[np.int64]  # and how many it has
+
+    def __post_init__(self) -> None:
+        self.width = len(self.starts) * self.table.shape[1]
+
+    def look_up(self, tokens: Floats) -> Floats:
+        numbers = np.where((tokens >= 0) & (tokens <= 2**24), tokens, 0).astype(np.uint64)
+        hashes = np.bitwise_xor.reduce(numbers[:, None] * self.multipliers, axis=2)
+        rows = (hashes % self.sizes.astype(np.uint64)).astype(np.int64) + self.starts
+        return self.table.to_float(rows.ravel()).reshape(len(tokens), -1)
 
 
 @dataclass(eq=False, repr=False)
@@ -123,9 +154,11 @@ class Columns(Op):
 
 @dataclass(eq=False, repr=False)
 class Join(Op):
-    """Values side by side."""
+    """Values side by side. With several runs, as of heads, each part's first run comes first, and so on."""
 
     parts: list[Op]
+    _: KW_ONLY
+    runs: int = 1
 
     def __post_init__(self) -> None:
         self.width = sum(part.width for part in self.parts)
@@ -174,8 +207,20 @@ class Rope(Op):
 
 
 @dataclass(eq=False, repr=False)
+class ScaleByPosition(Op):
+    """x × (1 + strength × ln(1 + position // period))"""
+
+    x: Op
+    period: int
+    strength: float
+
+
+@dataclass(eq=False, repr=False)
 class Cells(Op):
-    """Stores the step's keys and values, and stands for all that its sequences have stored. Layers may share them."""
+    """Stores the step's keys and values, and stands for all that its sequences have stored. Layers may share them.
+
+    A value that is the key itself, as in latent attention, is stored once, in the keys' type.
+    """
 
     key: Op
     value: Op
@@ -192,6 +237,23 @@ class Cells(Op):
 
 
 @dataclass(eq=False, repr=False)
+class ChooseBlocks(Op):
+    """The numbers of the `count` blocks of tokens that score highest, in order, and then -1 where there are fewer.
+
+    The cells have one head. A whole block up to the row's own token scores the sum over query heads of
+    relu(query · the key at the block's last token).
+    """
+
+    query: Op
+    cells: Cells
+    block: int
+    count: int
+
+    def __post_init__(self) -> None:
+        self.width = self.count
+
+
+@dataclass(eq=False, repr=False)
 class Attention(Op):
     """Attends as far as each span lets its rows see. Consecutive query heads share a key head."""
 
@@ -205,14 +267,20 @@ class Attention(Op):
     # The cells of the query's sequence, only those of its span, or those that an encoder put at the sequence's start.
     reach: Literal["sequence", "span", "source"] = "sequence"
     biases: Floats | None = None  # (heads, 2n + 1): for keys from n before the query to n after it, and beyond
+    _: KW_ONLY
+    ahead: int | None = None  # the most tokens after its own that a query sees, where its span sees ahead at all
+    blocks: ChooseBlocks | None = None  # of the whole blocks up to its token, a query sees only these
 
 
 @dataclass(eq=False, repr=False)
 class Convolution(Op):
-    """silu of a weighted sum of each channel's last few rows."""
+    """A function of a weighted sum of each channel's last few rows."""
 
     x: Op
     weights: Floats  # (taps, width); the last tap is the row's own
+    _: KW_ONLY
+    bias: Floats | None = None
+    function: Function = SILU
 
 
 @dataclass(eq=False, repr=False)
@@ -229,15 +297,37 @@ class DeltaRule(Op):
     strength: Op
     rates: Floats
     key_size: int
+    _: KW_ONLY
+    grouped: bool = False  # consecutive value heads share a key head instead
+
+
+@dataclass(eq=False, repr=False)
+class SelectiveScan(DeltaRule):
+    """Mamba-2's recurrence, which is the same without the correction: S += key ⊗ strength × value.
+
+    In its terms the key is B, the query C, and both the step and the strength are dt.
+    """
 
 
 @dataclass(eq=False, repr=False)
 class Route(Op):
-    """The numbers of the `count` experts that score highest, then their weights: softmax of their scores × scales."""
+    """The numbers of the `count` experts that rank highest, and then their weights × their scales.
+
+    By default experts rank by score, and the weights are the softmax of the chosen scores. With another `gating`, that
+    function of all the scores gives the weights, and experts rank by weight + bias.
+    """
 
     scores: Op
     count: int
     scales: Floats
+    _: KW_ONLY
+    gating: Literal["chosen", "softmax", "sigmoid"] = "chosen"
+    bias: Floats | None = None
+    epsilon: float | None = None  # if there is one, the chosen weights are divided by their sum + this
+    # Experts come in groups, of which only the best few are used. A group ranks by the sum of its best few experts.
+    groups: int = 1
+    groups_used: int = 1
+    group_votes: int = 2
 
     def __post_init__(self) -> None:
         self.width = 2 * self.count
@@ -255,6 +345,13 @@ class ExpertMatMul(Op):
 
     def __post_init__(self) -> None:
         self.width = self.route.count * len(self.rows)
+
+
+def head_matmul(x: Op, weight: Tensor, rows: range | None = None) -> Op:
+    """Each head's run of `x` times its own matrix of (heads, rows, inputs). The heads are experts that all rows use."""
+    heads = weight.shape[0]
+    everyone = Route(Constant(np.zeros(heads, np.float32)), heads, np.ones(heads, np.float32))
+    return ExpertMatMul(x, everyone, weight, rows or range(weight.shape[1]))
 
 
 @dataclass(eq=False, repr=False)
@@ -276,7 +373,10 @@ class Apply(Op):
 
 @dataclass(eq=False, repr=False)
 class Gated(Op):
-    """function(gate) × up. The gate may be one value for the whole row. `clamped_silu` clamps `up` too, and adds 1."""
+    """function(gate) × up. A narrower gate has one value for each run of `up`.
+
+    `clamped_silu` clamps `up` too, and adds 1.
+    """
 
     gate: Op
     up: Op
@@ -302,3 +402,14 @@ class Call(Op):
 class Add(Op):
     left: Op
     right: Op
+
+
+@dataclass(eq=False, repr=False)
+class Dot(Op):
+    """The sum of left × right: one value for each row."""
+
+    left: Op
+    right: Op
+
+    def __post_init__(self) -> None:
+        self.width = 1

@@ -23,7 +23,7 @@ from forerun.graph.program import Program
 _ROWS = source("rows")
 _OUTPUT_BYTES = 64 << 20  # the logits of a step with many outputs are made in pieces of this size
 # These read a row's record, so they come before the rows that want no output are dropped.
-_PLACED = ops.Lookup | ops.Given | ops.Scales | ops.Rope | ops.Cells | ops.Attention
+_PLACED = ops.Lookup | ops.Given | ops.Scales | ops.Rope | ops.ScaleByPosition | ops.Cells | ops.Attention
 _ROW_BY_ROW = ops.Constant | ops.Columns | ops.Join | ops.Norm | ops.MatMul | ops.Apply | ops.Gated | ops.Add
 
 
@@ -34,6 +34,12 @@ def lacking(op: Op) -> str | None:
             return f"{tensor.type.name} weights"
         case ops.Apply(_, (name, _)) | ops.Gated(_, _, (name, _)) if name not in FUNCTIONS:
             return name
+        case ops.Attention() if op.blocks:
+            return "sparse attention"
+        case ops.Join() if op.runs > 1:
+            return "joined heads"
+        case ops.Embed() if op.stand_in:
+            return "a stand-in token"
         case ops.Attention() if op.reach != "sequence" or op.biases is not None:
             return "T5's attention"
         case ops.Convolution() | ops.DeltaRule():
@@ -148,6 +154,8 @@ class Plan:
                 )
             case ops.Rope(x, head_size, rotation):
                 self._rope(at[x], rotation, rotation.scale, head_size, out)
+            case ops.ScaleByPosition(x, period, strength):
+                self._each("rope", "scale_by_position", x.width, (self._step, at[x], period, float(strength), *out))
             case ops.Attention():
                 self._attend(stage, *out)
             case ops.Apply(x, function):
@@ -202,7 +210,13 @@ class Plan:
         # Partials have no padding, so their buffer is of a height that no value's has.
         partials = self.store.scratch(self._rows + 1, heads * self._tuning.splits * (pool.padded + 2), ())
         sharing = heads // pool.heads
-        scoring = float(op.scale), op.window, float(op.cap), self._constant(op.slopes)
+        scoring = (
+            float(op.scale),
+            op.window,
+            -1 if op.ahead is None else op.ahead,
+            float(op.cap),
+            self._constant(op.slopes),
+        )
         items = pool.heads * rounded(sharing, pool.queries) // pool.queries * team, self._tuning.splits
         arguments = self._step, pool.memory, self._at[op.query], heads, sharing, *scoring, partials
         self._launch("attention", pool.source, arguments, lambda rows: ("attend", (*items, rows), (team, 1, 1)))

@@ -33,8 +33,8 @@ INLINE int first_seen(global const Row* row, int window) { return window ? max(r
 // A work-group loads a cell once for up to QUERIES queries: the heads that share it, in consecutive rows of a span.
 // The grid is (key head and bundle of its `sharing` heads, split, row), and the first of those rows works for them all.
 kernel GROUP_OF(TEAM, 1) void attend(global const Row* step, global uchar* pool, global const float* query, int heads,
-                                     int sharing, float scale, int window, float cap, global const float* slopes,
-                                     global float* partials) {
+                                     int sharing, float scale, int window, int ahead, float cap,
+                                     global const float* slopes, global float* partials) {
     local float queries[QUERIES][PADDED], sums[QUERIES][PADDED], weights[QUERIES][PAGE];
     local float tops[QUERIES], totals[QUERIES], fades[QUERIES];
     const int item = get_local_id(0), split = get_group_id(1), top = get_group_id(2);
@@ -68,7 +68,8 @@ kernel GROUP_OF(TEAM, 1) void attend(global const Row* step, global uchar* pool,
                     float score = weights[q][cell - base];
                     if (cap) score = cap * tanh(score / cap);
                     if (slopes) score -= slopes[first_head + q % across] * (row->cell - cell);
-                    weights[q][cell - base] = cell >= first_seen(row, window) && cell < row->sees ? score : -INFINITY;
+                    const int limit = ahead < 0 ? row->sees : min(row->sees, row->cell + 1 + ahead);
+                    weights[q][cell - base] = cell >= first_seen(row, window) && cell < limit ? score : -INFINITY;
                 }
             }
         }

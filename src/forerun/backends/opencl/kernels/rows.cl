@@ -3,7 +3,7 @@
 // `x` may be one value wide.
 kernel void combine(global const float* x, int x_width, ENDING) {
     const int column = get_global_id(0), row = get_global_id(1);
-    if (column < width) finish(x[row_at(row, x_width) + (x_width > 1 ? column : 0)], row, column, ending);
+    if (column < width) finish(x[row_at(row, x_width) + (x_width == width ? column : column / (width / x_width))], row, column, ending);
 }
 
 // Copies `count` values to column `to`: `size` of every `period`, from `first` on. An `x_width` of 0 is a constant.
@@ -59,6 +59,14 @@ kernel void turns(global const Row* step, global const float* frequencies, globa
     if (2 * pair >= width) return;
     const float angle = step[row].position[parts[pair]] * frequencies[pair];
     vstore2(scale * (float2)(cos(angle), sin(angle)), pair, out + row_at(row, width));
+}
+
+kernel void scale_by_position(global const Row* step, global const float* x, int period, float strength,
+                              global float* out, int width) {
+    const int column = get_global_id(0), row = get_global_id(1);
+    if (column >= width) return;
+    const size_t at = row_at(row, width) + column;
+    out[at] = x[at] * (1 + strength * log((float)(1 + step[row].position[0] / period)));
 }
 
 kernel void rope(global const float* x, global const float* turns, int pairs, int head_size, int interleaved,
