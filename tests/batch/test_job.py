@@ -11,7 +11,9 @@ from filelock import FileLock
 
 from forerun import LLM
 from forerun.batch import rows as rows_module
+from forerun.batch.results import RECORD
 from tests.batch.files import SYSTEM, answers, chat, read, row, write
+from tests.edited_models import edited
 
 
 @pytest.fixture
@@ -47,6 +49,23 @@ def test_each_route_gives_what_the_library_does_in_the_order_of_the_input(batch,
         assert reply["choices"][0]["message"]["content"] == llm.chat(**talk["body"]).text
     assert totals["answered"] == 4
     assert sorted(path.name for path in tmp_path.iterdir()) == ["in.jsonl", "out.jsonl"]
+
+
+def test_a_models_own_sampling_is_recorded_and_never_mixed_with_other_sampling(batch, tiny, tmp_path):
+    model, out = edited(tiny(), tmp_path / "model.gguf", {"general.sampling.temp": 3.0}), tmp_path / "out.jsonl"
+    write(tmp_path / "in.jsonl", map(chat, range(4)))
+    batch("--temp", 3, output="hot.jsonl")
+    batch(model=model)
+    assert answers(out) == answers(tmp_path / "hot.jsonl")
+    assert "temperature at 3" in batch("--temp", 0.8, model=model).stderr
+
+    batch(output="plain.jsonl")
+    assert answers(tmp_path / "plain.jsonl") != answers(out)
+    unrecorded = {key: value for key, value in read(tmp_path / "plain.jsonl")[0].items() if key != RECORD}
+    write(out, [unrecorded])
+    for resumed in 1, 4:
+        assert json.loads(batch(model=model).stdout)["resumed"] == resumed
+        assert answers(out) == answers(tmp_path / "plain.jsonl")
 
 
 def test_rows_without_a_seed_differ_from_each_other_but_not_from_run_to_run(batch, tmp_path):

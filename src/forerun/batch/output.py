@@ -52,6 +52,7 @@ class Output:
         self._path, self._index = path, index
         self._tidy = True  # whether the file holds only answers, as they were written
         self._records: dict[bytes, int] = {}  # of those answers, each with the first line that has it
+        self.has_unrecorded = False  # answers without a record, which the first release wrote
         index.executescript(_SCHEMA)
 
     def expect(self, rows: Iterable[Row]) -> int:
@@ -134,6 +135,7 @@ class Output:
             raise refusal(f"answers a request {name!r:.80} that the input {'has changed' if found else 'lacks'}")
         if answerer != model:
             raise refusal(f"is an answer of the model {answerer!r:.80}, not {model!r}")
+        self.has_unrecorded |= not record
         if record and len(self._records) < 2:  # of two, one differs from any job's
             self._records.setdefault(to_json(record), number)
         return int(found[0]) if found[2] is None else None

@@ -2,6 +2,7 @@
 
 import hashlib
 from collections.abc import Iterable, Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +14,7 @@ from forerun.api.model import Model
 from forerun.api.options import ChatOptions, EmbedOptions
 from forerun.dialects.config import ServiceConfig
 from forerun.options import checked, declared
+from forerun.sampling.defaults import PUBLISHED
 
 Record = dict[str, Any]
 
@@ -37,6 +39,12 @@ def recorded_options(config: ServiceConfig) -> Record:
             if _brief(value) != _brief(declared(group)[name].default):
                 record[name] = _brief(value)
     return dict(sorted(record.items()))
+
+
+def with_built_in_sampling(config: ServiceConfig) -> ServiceConfig:
+    """The first release did not read a model's own sampling defaults, so a job that it began goes on without them."""
+    built_in = {name: declared(ChatOptions)[name].default for name in PUBLISHED.values()}
+    return replace(config, defaults=checked(ChatOptions, {**built_in, **config.defaults}))
 
 
 def model_digests(model: Model) -> Record:

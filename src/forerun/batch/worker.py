@@ -23,7 +23,7 @@ def rows_at_once(config: ServiceConfig) -> int:
 class Worker:
     def __init__(self, config: ServiceConfig) -> None:
         self._service = Service(config, spare_pages=_SPARE_PAGES)
-        self._record = model_digests(self._service.model) | recorded_options(config)
+        self._record = model_digests(self._service.model) | recorded_options(self._service.config)
         self.rows_at_once = rows_at_once(config)
 
     async def record(self) -> Record:
