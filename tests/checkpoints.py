@@ -46,7 +46,11 @@ def make_checkpoint(folder: Path, family: str, **config_overrides):
     settings = {key: value for key, value in (CONFIG | own.settings | config_overrides).items() if value is not None}
     config = transformers.AutoConfig.for_model(own.kind, **copy.deepcopy(settings))
     # The other implementations of attention leave out caps and sinks.
-    model = getattr(transformers, own.build).from_config(config, attn_implementation="eager")
+    model = (
+        own.build(config)
+        if callable(own.build)
+        else getattr(transformers, own.build).from_config(config, attn_implementation="eager")
+    )
     own.prepare(randomize(model))
     model.save_pretrained(folder)
     save_tokenizer(folder)

@@ -31,7 +31,7 @@ class Family:
     for_converter: dict = field(default_factory=dict)  # what real configs have, and its converter reads
     gelu: bool = False  # llama.cpp looks GELU up in a table of halves, and has its tanh form in place of the exact one
     newer: bool = False  # than the build of llama.cpp that CI has
-    build: str = "AutoModelForCausalLM"  # the class in transformers that makes the model from its config
+    build: str | Callable = "AutoModelForCausalLM"  # makes the model from its config: an auto class, or a function
     prepare: Callable = lambda model: None  # changes the random model before it is saved
 
 

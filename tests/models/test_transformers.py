@@ -30,7 +30,7 @@ def on_cpu(path):
 
 
 def on_reference(path):
-    program = models.load(GGUFFile(path)).program()
+    program = models.load(GGUFFile(path), n_ctx=512).program()
     limits = Limits(program.vocab_size, program.embedding_width, 512)
     runner = Runner(ReferenceBackend(program, BackendOptions(512)), limits, step_rows=100)
     sequence, batch = runner.cache.start(), Batch(limits, 512)

@@ -85,6 +85,8 @@ def test_the_ops_of_single_rows(tuned, tuning, most_items):
         *(ops.Apply(x, function) for function in functions),
         ops.Gated(x, y, functions[0]),
         ops.Gated(one, y, functions[1]),
+        ops.Gated(ops.Given(0, 5), y, functions[5]),
+        ops.ScaleByPosition(x, 7, 0.3),
         x + ops.Constant(floats(45)) + ops.Scales(floats(45)) + ops.EmbedPositions(matrix("F32", 70, 45)),
         ops.Columns(x, 2, 4, 9),
         ops.Norm(x, floats(45), 1e-5),
