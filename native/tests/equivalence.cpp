@@ -211,6 +211,53 @@ Floats encoded(const Model& model, const Path& path) {
     return result;
 }
 
+// Latent cells, of which a query sees chosen blocks or a window; then Mamba's scan, and routing by groups.
+Floats latent(const Model& model, const Path& path) {
+    constexpr int kSize = 150, kMany = 5, kWidth = kMany * kSize, kOut = 2 * kMany + 1 + 2 * 4;
+    Random random{3};
+    Executor e(path.kernels, pool, path.threads, kMostRows);
+    const auto buffer = [&](int size) { return &e.buffer(e.add_buffer(size)); };
+    const int key = e.add_buffer(kSize), joined = e.add_buffer(kOut);
+    Buffer *x = buffer(kWidth), *y = buffer(kWidth), *z = buffer(kWidth), *blocks = buffer(3), *steps = buffer(kMany);
+    Buffer *few = buffer(kMany), *pairs = buffer(2 * kMany), *one = buffer(1), *routes = buffer(2 * 4);
+    e.append("", given(0, *x), true);
+    e.append("", given(7, e.buffer(key)), true);
+    const Layer layer = e.layer(e.append_store(key, key, kSize, model.cache, model.cache));
+    e.append("", scale_by_position(*x, 50, 0.1f, *y));
+    e.append("", choose_blocks(*y, layer, 7, *blocks));
+    e.append("", attention(*y, layer, {.scale = 0.2f, .blocks = blocks, .block = 7}, *z));
+    e.append("", attention(*z, layer, {.scale = 0.2f, .window = 9, .ahead = 8}, *y));
+    e.append("", columns(*y, 0, 1, kSize, *few));
+    e.append("", apply(*few, {Curve::kSigmoid}, *steps));
+    e.append_recurrent("", [&](StateLayout& state) {
+        return convolution(*y, random.floats(2 * kWidth), *z, state, random.floats(kWidth), {Curve::kSignedRoot});
+    });
+    e.append_recurrent("", [&](StateLayout& state) {
+        return delta_rule({*few, *few, *z, *steps, *steps, true, false}, Floats(kMany, -1), 1, *y, state);
+    });
+    e.append("", gated(*steps, *y, {Curve::kAtMost, 0.5f}, *z));
+    e.append("", dot(*x, *z, *one));
+    e.append("", join({few, steps}, *pairs, kMany));
+    e.append("", route(*z, random.floats(kWidth), *routes, {Gating::kSigmoid, random.floats(kWidth), 0.f, kMany, 2}));
+    e.append("", join({pairs, one, routes}, e.buffer(joined)));
+    Buffer& out = e.buffer(e.select_outputs({joined}, kOut));
+    e.append("", apply(e.buffer(joined), {Curve::kIdentity}, out));
+    e.allocate({5}, 1);
+
+    const std::vector<int> pages{4, 0, 3, 1, 2};
+    const Floats rows = random.floats(model.tokens * kWidth);
+    Batch batch{std::vector<int>(model.tokens, -1), rows, {{0, model.tokens, {pages}}}, std::vector<int>(model.tokens)};
+    batch.spans[0].sight = model.tokens - 20;
+    std::iota(batch.outputs.begin(), batch.outputs.end(), 0);
+    Floats result(model.tokens * kOut);
+    e.run(batch, {result});
+    e.move_cells(0, {random.floats(6), 1, true}, pages, 70, 3, {-67, -67});
+    std::vector<uint8_t> page(e.page_bytes(0));
+    e.read_page(0, pages[0], 5, page);
+    result.push_back(static_cast<float>(std::accumulate(page.begin(), page.end(), 0)));
+    return result;
+}
+
 void check(bool condition, const char* what, const Model& model, const Path& path) {
     if (condition) return;
     std::fprintf(stderr, "%s: type %d, cache %s, %s, %d threads, chunks of %d\n", what,
@@ -220,7 +267,8 @@ void check(bool condition, const char* what, const Model& model, const Path& pat
 
 Floats results(const Model& model, const Path& path) {
     Floats all = logits(model, path);
-    if (model.tokens == kMostRows) std::ranges::copy(encoded(model, path), std::back_inserter(all));
+    if (model.tokens < kMostRows) return all;
+    for (const auto further : {encoded, latent}) std::ranges::copy(further(model, path), std::back_inserter(all));
     return all;
 }
 
