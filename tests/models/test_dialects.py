@@ -78,6 +78,19 @@ def test_ollamas_gemma4_keeps_its_experts_scales_and_its_merges(tiny, tmp_path, 
     assert (tmp_path / "copy.gguf").read_bytes() == theirs.read_bytes()
 
 
+def test_ollamas_gpt_oss_gets_its_name_its_yarn_and_its_splitting_rule(tiny, tmp_path):
+    ours = tiny("gpt-oss", "F32")
+    stored = {key: value for key, value in GGUFFile(ours).metadata.items() if key.startswith("gpt-oss.")}
+    kept = {key: value for key, value in stored.items() if not key.endswith(("scaling.type", "feed_forward_length"))}
+    keys = dict.fromkeys(stored) | {key.replace("gpt-oss", "gptoss"): value for key, value in kept.items()}
+    tensors = renamed(ours, "attn_sinks.weight", "attn_sinks") | renamed(ours, "attn_output.bias", "attn_out.bias")
+    tensors |= renamed(ours, "attn_output.weight", "attn_out.weight")
+    tensors |= renamed(ours, "post_attention_norm.weight", "ffn_norm.weight")
+    theirs = edited(ours, tmp_path / "m.gguf", keys | {"general.architecture": "gptoss"}, tensors)
+    assert same_logits(ours, theirs)
+    assert GGUFFile(theirs).metadata["tokenizer.ggml.pre"] == "gpt-4o"
+
+
 def test_the_first_gemma2_files_get_their_window_and_caps(tiny, tmp_path):
     usual = {"attention.sliding_window": 4096, "attn_logit_softcapping": 50.0, "final_logit_softcapping": 30.0}
     base, usual = tiny("gemma2", "F32"), {f"gemma2.{key}": value for key, value in usual.items()}

@@ -75,6 +75,16 @@ def test_a_checkpoints_attention_factor_is_kept(tmp_path):
     assert_close(LLM(path, **EXACT).logits(TOKENS), model(torch.tensor([TOKENS])).logits[0].numpy())
 
 
+def test_a_t5_layer_with_its_own_distance_biases_uses_them(encoder, tmp_path):
+    def first_token(name, table):
+        path = edited(base, tmp_path / name, tensors={"enc.blk.1.attn_rel_b.weight": table})
+        return LLM(path).generate("the little engine ran", max_tokens=1, temperature=0, logprobs=True).logprobs[0]
+
+    base = encoder("t5")
+    shared = GGUFFile(base).tensors["enc.blk.0.attn_rel_b.weight"].to_float()
+    assert first_token("a.gguf", None) == first_token("b.gguf", shared) != first_token("c.gguf", -9 * shared)
+
+
 def test_windowed_layers_take_their_own_rope_base(tiny, tmp_path):
     base = tiny("gemma2", "F32")
     windowed = {"gemma2.attention.sliding_window_pattern": [True, True]}

@@ -51,7 +51,8 @@ def test_what_cannot_change_the_result_is_skipped_quietly(tiny, tmp_path, caplog
     keys |= {"rope.scaling.finetuned": True, "rope.scaling.yarn_beta_fast": 8.0, "rope.freq_base_swa": 5.0}
     keys |= {"attention.layer_norm_epsilon": 0.5, "quantize.imatrix.file": "imatrix.dat", "embedding_length_out": 64}
     keys = {f"llama.{key}": value for key, value in keys.items()} | {"publisher.note": "anything"}
-    llm = LLM(edited(tiny(), tmp_path / "m.gguf", keys, {"blk.0.attn_q.input_scale": [0.25]}))
+    scales = "blk.0.attn_q.input_scale", "blk.0.attn_k.k_scale", "blk.0.attn_v.v_scale"
+    llm = LLM(edited(tiny(), tmp_path / "m.gguf", keys, dict.fromkeys(scales, np.ones(1))))
     assert not caplog.text
     assert np.array_equal(llm.logits([5, 6]), LLM(tiny()).logits([5, 6]))
 

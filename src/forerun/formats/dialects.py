@@ -35,7 +35,7 @@ def _drop_foreign_attention_factor(file: "GGUFFile") -> None:
         file.metadata.pop(f"{prefix}rope.scaling.yarn_attn_factor", None)
 
 
-def supply_defaults(file: "GGUFFile", values: Mapping[str, float]) -> None:
+def supply_defaults(file: "GGUFFile", values: Mapping[str, float | str]) -> None:
     """The keys are given without the architecture's prefix."""
     for key, value in values.items():
         file.metadata.setdefault(f"{file.architecture}.{key}", value)

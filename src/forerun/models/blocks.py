@@ -45,6 +45,7 @@ class Architecture:
     ffn_norm = "ffn_norm"
     head_norms = False  # whether each query and key head is normalised
     window_period = 0  # every layer of this many, the last, has no window; 0 for none
+    looks_ahead_only_in_windows = False  # whether a picture's cells are causal in the layers without a window
     truncate_yarn = True
     rope_sections: Sections = None  # how rope's pairs are shared out among the parts of a position
     quant_mix = QuantMix()
@@ -194,7 +195,8 @@ class Architecture:
         query = self._place(block, "attn_q_norm", query)
         slopes = alibi_slopes(self.heads, self.alibi_bias) if self.alibi_bias else None
         cap = self.parameters.number("attn_logit_softcapping", 0.0)
-        return ops.Attention(query, cells, self.attention_scale, block.window, cap, slopes, sinks)
+        ahead = 0 if self.looks_ahead_only_in_windows and not block.window and self.causal else None
+        return ops.Attention(query, cells, self.attention_scale, block.window, cap, slopes, sinks, ahead=ahead)
 
     @property
     def causal(self) -> bool:
@@ -257,7 +259,7 @@ class Architecture:
             bias = parameters.optional(f"{stem}.bias", count, outputs)
             if (name == "down" and in_route) or (scales := parameters.optional(f"{stem}.scale", count)) is None:
                 return ops.ExpertMatMul(x, route, weight, rows, bias)
-            factors = _of_chosen(f"{stem}.scale", np.repeat(scales[:, None], outputs, 1), route)
+            factors = _of_chosen(f"{stem}.scale", scales[:, None], route)
             scaled = ops.Gated(factors, ops.ExpertMatMul(x, route, weight, rows), Function("identity"))
             return scaled if bias is None else scaled + _of_chosen(f"{stem}.bias", bias, route)
 

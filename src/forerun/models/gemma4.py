@@ -17,6 +17,7 @@ from forerun.models.gemma4_checkpoint import Gemma4Checkpoint
 class Gemma4(Gemma3):
     checkpoint = Gemma4Checkpoint
     attention_scale = 1.0
+    looks_ahead_only_in_windows = True
     harmless_keys = ("attention.scale",)  # from a setting of Gemma 3 that a config may keep, and the model does not use
 
     @staticmethod

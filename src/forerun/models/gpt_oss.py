@@ -1,5 +1,7 @@
 """gpt-oss: experts with biases and a clamped gate, a window in every other layer, and attention sinks."""
 
+from forerun.formats.dialects import rename_architecture, rename_tensors, supply_defaults
+from forerun.formats.gguf import GGUFFile
 from forerun.graph import ops
 from forerun.graph.ops import Floats, Function, Op
 from forerun.models.blocks import Architecture, Block
@@ -8,6 +10,12 @@ from forerun.models.lazy import LazyTensor
 from forerun.models.settings import Metadata
 
 _LIMIT = 7.0
+_OLLAMAS_NAMES = {
+    ".attn_out.weight": ".attn_output.weight",
+    ".attn_out.bias": ".attn_output.bias",
+    ".attn_sinks": ".attn_sinks.weight",
+    ".ffn_norm.weight": ".post_attention_norm.weight",
+}
 
 
 class GptOssCheckpoint(Checkpoint):
@@ -43,6 +51,21 @@ class GptOss(Architecture):
     ffn_norm = "post_attention_norm"
     window_period = 2
     truncate_yarn = False
+
+    @staticmethod
+    def is_relative(file: GGUFFile) -> bool:
+        """Ollama's files, but for its first, whose gates alternate with the other product's rows in one tensor."""
+        return file.get("general.architecture", str, "") == "gptoss" and "blk.0.ffn_gate_exps.weight" in file.tensors
+
+    @staticmethod
+    def standardize(file: GGUFFile) -> None:
+        if GptOss.is_relative(file):
+            rename_architecture(file, "gpt-oss")
+            for old, new in _OLLAMAS_NAMES.items():
+                rename_tensors(file, old, new)
+            hidden = (1, 1, *file.tensors["blk.0.ffn_gate_exps.weight"].shape)[-2]
+            supply_defaults(file, {"expert_feed_forward_length": hidden, "rope.scaling.type": "yarn"})
+            file.metadata["tokenizer.ggml.pre"] = "gpt-4o"  # they name the default rule, which is not the model's
 
     def attend(self, block: Block, query: Op, cells: ops.Cells, sinks: Floats | None = None) -> Op:
         return super().attend(block, query, cells, self.parameters.vector(f"{block}.attn_sinks.weight", self.heads))

@@ -74,6 +74,7 @@ NEUTRAL_KEYS: Mapping[str, tuple[object, ...]] = {
 
 HARMLESS_TENSORS = (
     "*.input_scale",  # for engines that round activations to 4 or 8-bit floats; llama.cpp does not apply it either
+    "blk.*.attn_[kv].[kv]_scale",  # for a KV cache of 8-bit floats
     "cls.output.*",  # a decoder's head for ranking, which is refused when it is asked for
     "blk.*.attn_rot_embd*",  # rope's frequencies, which follow from the keys
 )
