@@ -22,6 +22,7 @@ import json, sys
 from pathlib import Path
 sys.path[:0] = [sys.argv[1], sys.argv[1] + "/gguf-py"]
 import conversion, gguf
+conversion.TextModel.get_vocab_base_pre = lambda self, tokenizer: "gpt-2"
 for folder in map(Path, sys.argv[2:]):
     config = json.loads((folder / "config.json").read_text())
     name = config["architectures"][0].replace("Mpt", "MPT")
@@ -29,7 +30,6 @@ for folder in map(Path, sys.argv[2:]):
     class Model(conversion.get_model_class(name)):
         model_arch = conversion.get_model_class(name).model_arch
         no_mtp = True
-        get_vocab_base_pre = lambda self, tokenizer: "gpt-2"
         set_vocab = lambda self: self._set_vocab_gpt2()
         def modify_tensors(self, data, name, layer):  # Baichuan's calls itself without end for all but its one tensor
             skips = "Baichuan" in config["architectures"][0] and "W_pack" not in name
