@@ -4,6 +4,12 @@ import gguf
 import numpy as np
 import pytest
 
+from forerun.backends.sizing import sequence_bytes
+from forerun.drafting.options import DraftOptions
+from forerun.formats.gguf import GGUFFile
+from forerun.graph.backend import BackendOptions
+from forerun.runtime import Runtime
+
 
 @pytest.fixture
 def model(tmp_path):
@@ -46,3 +52,49 @@ def test_a_cut_file_gets_one_line(forerun, model):
     result = forerun("inspect", model)
     assert (result.returncode, result.stdout, result.stderr.count("\n")) == (1, "", 1)
     assert "cut short" in result.stderr
+
+
+def memory(forerun, *arguments):
+    return json.loads(forerun("inspect", *arguments, "--summary", "--json").stdout)["memory"]
+
+
+def test_a_file_that_cannot_run_gets_the_loaders_reason(forerun, model):
+    cause = forerun("run", model, "a").stderr.removeprefix("forerun: error: ").strip()
+    assert forerun("inspect", model, "--summary").stdout == f"* Runs here: no: {cause}\n"
+    report = json.loads(forerun("inspect", model, "--json").stdout)
+    assert (report["runs"], report["cause"], report["memory"]) == (False, cause, None)
+
+
+@pytest.mark.parametrize(("kind", "value_bytes"), [("f16", 2), ("f32", 4)])
+def test_the_kv_cache_grows_with_the_context_and_its_type(forerun, tiny, kind, value_bytes):
+    file = GGUFFile(tiny())
+    values = sum(t.shape[0] for name, t in file.tensors.items() if name.endswith(("attn_k.weight", "attn_v.weight")))
+    for asked, context in (300, 512), (4096, 4096):
+        found = memory(forerun, file.path, "-c", asked, "-ctk", kind, "-ctv", kind)
+        assert (found["context"], found["kv_cache"]) == (context, context * values * value_bytes)
+        assert found["total"] == found["weights"] + found["kv_cache"] + found["other"]
+
+
+@pytest.mark.parametrize("family", ["gemma3", "qwen35"])
+def test_windows_and_recurrent_states_are_sized_as_in_a_real_load(forerun, tiny, family):
+    runtime = Runtime(tiny(family), BackendOptions(n_ctx=8192), DraftOptions("off"))
+    assert memory(forerun, tiny(family), "-c", 8192)["kv_cache"] == sequence_bytes(runtime.backend.layout, 8192)
+
+
+def test_the_weights_are_the_matrices_that_are_multiplied(forerun, tiny):
+    tensors = GGUFFile(tiny()).tensors
+    on_disk = ["token_embd.weight"] if "output.weight" in tensors else []
+    matrices = (tensor for name, tensor in tensors.items() if len(tensor.shape) > 1 and name not in on_disk)
+    assert memory(forerun, tiny())["weights"] == sum(tensor.data.size for tensor in matrices)
+
+
+def test_the_answer_depends_on_free_memory(forerun, tiny, monkeypatch):
+    needed = memory(forerun, tiny())
+    answers = {
+        needed["total"]: "yes\n",
+        needed["total"] - 1: "yes, but free memory holds only a shorter context",
+        needed["total"] - needed["kv_cache"] - 1: "yes, but slowly",
+    }
+    for free, answer in answers.items():
+        monkeypatch.setattr("forerun.cli.requirements.free_memory", lambda free=free: free)
+        assert forerun("inspect", tiny()).stdout.startswith(f"* Runs here: {answer}")

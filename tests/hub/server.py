@@ -20,6 +20,7 @@ class Hub(ThreadingHTTPServer):
         self.gated = set()  # repositories that list their files and serve none
         self.lists_digests = True  # a mirror may list only names
         self.heeds_ranges = True
+        self.redirects = False  # as the hub does for large files
         self.allowance = None  # the bytes of downloads that are sent before every connection drops
         self.most_at_once = None  # the bytes after which each download's connection drops
         self.requests = []  # every path asked for
@@ -37,6 +38,8 @@ class Hub(ThreadingHTTPServer):
 class _Handler(BaseHTTPRequestHandler):
     def do_GET(self):
         hub, path = self.server, unquote(urlsplit(self.path).path)
+        if hub.redirects and "/resolve/" in path and not urlsplit(self.path).query:
+            return self._start(302, {"Location": f"{self.path}?signed"})
         if path != "/api/agent-harnesses":  # which huggingface_hub asks for by itself, once in a while
             hub.requests.append(path)
         parts = re.fullmatch(r"(?:/api/models)?/(.*?)(?:/resolve/(\w+)/(.*))?", path)
@@ -55,6 +58,7 @@ class _Handler(BaseHTTPRequestHandler):
             self._start(403, {"X-Error-Code": "GatedRepo"})
         else:
             self._send(name, files[name])
+        return None
 
     do_HEAD = do_GET
 

@@ -39,7 +39,7 @@ def interrupt(hub, name, allowance):
 
 
 def test_a_connection_that_keeps_dropping_still_brings_the_file(hub, model):
-    hub.most_at_once = len(model) // 10
+    hub.most_at_once, hub.redirects = len(model) // 10, True
     assert resolve("org/repo").read_bytes() == model
     assert hub.sent < len(model) + 20
 
@@ -74,6 +74,15 @@ def test_a_commit_that_changes_other_files_loses_nothing(hub, model):
     interrupt(hub, "org/repo", 5000)
     hub.repositories["org/repo"]["README.md"], hub.commit = b"new", "f" * 40
     assert (resolve("org/repo").read_bytes(), hub.sent) == (model, len(model) - 4999)
+
+
+def test_a_run_that_lacks_the_token_loses_nothing(hub, checkpoint_files):
+    hub.repositories["org/tiny"] = checkpoint_files
+    interrupt(hub, "org/tiny", sum(map(len, checkpoint_files.values())) // 2)
+    before, hub.gated, hub.lists_digests = partial_downloads(), {"org/tiny"}, False
+    with pytest.raises(ModelError, match="gated"):
+        resolve("org/tiny")
+    assert partial_downloads() == before
 
 
 def test_a_file_that_has_been_renamed_leaves_nothing_behind(hub, model):

@@ -12,7 +12,7 @@ from forerun.media.options import MediaOptions
 from forerun.runtime import TracedModel
 
 # What `forerun run` holds besides: Python and its libraries, and for each token the tokenizer's tables and logits.
-_PROCESS_BYTES, _TOKEN_BYTES = 60 * 10**6, 800
+_PROCESS_BYTES, _TOKEN_BYTES = 80 * 10**6, 800
 
 
 @dataclass(frozen=True)

@@ -25,7 +25,7 @@ from forerun.hub.remote import DroppedError, Repository
 
 log = logging.getLogger(__name__)
 
-_VERSIONS = ".versions"  # for each file here: its name in the repository, and the version that was begun
+_VERSIONS = ".versions"  # for each file here: its name in the repository, and the marks of the version that was begun
 _INCOMPLETE = ".incomplete"
 _REQUEST_BYTES = 1 << 32  # the hub's network refuses to send more than 50 GB in one response
 _PAUSES = 0, 0.5, 2  # seconds before each new attempt, while none brings a byte
@@ -41,8 +41,8 @@ class Download:
         self._versions: dict[str, list[str]] = {}
         with suppress(FileNotFoundError, ValueError):
             self._versions = json.loads((folder / _VERSIONS).read_bytes())
-        current = {name: file.version for name, file in repository.files.items()}
-        self.keep_only(target for target, (name, version) in self._versions.items() if current.get(name) == version)
+        begun = self._versions.items()
+        self.keep_only(target for target, (name, *marks) in begun if set(marks) & set(repository.marks(name)))
 
     def keep_only(self, targets: Iterable[str]) -> None:
         self._versions = {target: self._versions[target] for target in targets if target in self._versions}
@@ -61,7 +61,7 @@ class Download:
         paths = {name: self.folder / target for name, target in targets.items()}
         wanted = {name: self.repository.require(name) for name, path in paths.items() if not path.exists()}
         if wanted:
-            self._versions |= {targets[name]: [name, file.version] for name, file in wanted.items()}
+            self._versions |= {targets[name]: [name, *self.repository.marks(name)] for name in wanted}
             self.folder.mkdir(parents=True, exist_ok=True)
             with replacing(self.folder / _VERSIONS) as partial:
                 partial.write_text(json.dumps(self._versions))
@@ -78,9 +78,7 @@ class Download:
         (folder / _VERSIONS).unlink()
 
     def _held(self, name: str) -> Path | None:
-        repository = self.repository
-        version = repository.require(name).version
-        return held_file(repository.name, repository.commit, name, version) if self._links else None
+        return held_file(self.repository.name, name, self.repository.marks(name)) if self._links else None
 
     def _link(self, name: str, path: Path) -> bool:
         path.parent.mkdir(parents=True, exist_ok=True)

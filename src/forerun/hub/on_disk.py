@@ -16,7 +16,7 @@ class OnDisk:
     def __init__(self, repository: str, quant: str | None, *, only_hub: bool) -> None:
         """`only_hub` says that the name had the hub's address, and so is not that of a model in Ollama's registry."""
         self.repository, self.quant, self.store = repository, quant, SourceCache(repository)
-        self._ollama_hosts = ["hf.co/"] if only_hub else ["hf.co/", ""]
+        self._only_hub = only_hub
 
     def find(self) -> Located | None:
         """What the name certainly stands for, so that the hub need not be asked."""
@@ -28,7 +28,8 @@ class OnDisk:
                 better = not self.quant and self._better_conversion(quant, cached)
                 return self.store.find(better) if better else cached
             quant = self.quant
-        return self._in_ollama(self.quant) or self.elsewhere(quant or PREFERRED[0])
+        latest = None if self.quant else self._in_ollama(None)
+        return latest or self.elsewhere(quant or PREFERRED[0]) or self._in_ollamas_registry()
 
     def elsewhere(self, quant: str) -> Located | None:
         """That quantisation, if another program has downloaded it."""
@@ -60,11 +61,13 @@ class OnDisk:
         return right if is_ours and (right := default_conversion(cached)) != quant else None
 
     def _in_ollama(self, quant: str | None) -> Located | None:
-        for host in self._ollama_hosts:
-            with suppress(ModelError):  # the hub has it too
-                if found := ollama.find(f"{host}{self.repository}:{quant or 'latest'}"):
-                    return found
+        with suppress(ModelError):  # the hub has it too
+            return ollama.find(f"hf.co/{self.repository}:{quant or 'latest'}")
         return None
+
+    def _in_ollamas_registry(self) -> Located | None:
+        """There the same form is USER/MODEL:TAG."""
+        return None if self._only_hub else ollama.find(f"{self.repository}:{self.quant or 'latest'}")
 
 
 def side_of(cached: Located) -> SideFile | None:

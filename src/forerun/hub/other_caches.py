@@ -6,6 +6,7 @@ Their folders are worked out here, since importing huggingface_hub would slow th
 import os
 from collections.abc import Iterator
 from contextlib import suppress
+from itertools import product
 from pathlib import Path
 
 from platformdirs import user_cache_path
@@ -31,17 +32,17 @@ def main_snapshot(repository: str) -> Path | None:
     return None
 
 
-def held_file(repository: str, commit: str | None, name: str, digest: str) -> Path | None:
-    """A file as it is at that commit. One that is kept under its digest may have come with any other."""
-    for folder in _repository_folders(repository):
-        for path in folder / "blobs" / digest, *([folder / "snapshots" / commit / name] if commit else []):
+def held_file(repository: str, name: str, marks: list[str]) -> Path | None:
+    """A file with one of these digests, or of one of these commits."""
+    for folder, mark in product(_repository_folders(repository), marks):
+        for path in folder / "blobs" / mark, folder / "snapshots" / mark / name:
             if path.is_file():
                 return path.resolve()
     return None
 
 
 def _repository_folders(repository: str) -> list[Path]:
-    """llama.cpp has used Hugging Face's layout since 2026, in LLAMA_CACHE if that is set."""
+    """llama.cpp uses Hugging Face's layout too, in LLAMA_CACHE if that is set."""
     home = _variable("HF_HOME") or (_variable("XDG_CACHE_HOME") or local_path("~/.cache")) / "huggingface"
     roots = _variable("HF_HUB_CACHE") or _variable("HUGGINGFACE_HUB_CACHE") or home / "hub", _variable("LLAMA_CACHE")
     name = f"models--{repository.replace('/', '--')}".lower()  # the hub ignores case, and the caches keep it as typed

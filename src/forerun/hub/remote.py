@@ -1,7 +1,6 @@
 """One Hugging Face repository, with every failure to reach it put into one line."""
 
 import re
-import secrets
 import sys
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -30,9 +29,11 @@ class DroppedError(UnreachableError):
 
 
 class RemoteFile(NamedTuple):
-    version: str  # changes whenever the contents do
-    size: int | None = None  # a mirror may list only names
-    sha256: str | None = None
+    """A mirror may list only names, and the hub masks the digests of a gated repository."""
+
+    size: int | None
+    sha256: str | None
+    git_id: str | None
 
 
 class Part(NamedTuple):
@@ -48,13 +49,17 @@ class Repository:
         timeout = _TIMEOUT_SECONDS if patient else _SHORT_TIMEOUT_SECONDS
         with _one_line_errors("it is not cached, and the hub cannot be reached"):
             info = HfApi(library_name="forerun").model_info(name, timeout=timeout, files_metadata=True)
-        self.name, self.commit = name, info.sha
+        self.name, self.commit = name, _digest(info.sha)
         self.files: dict[str, RemoteFile] = {}
         for one in info.siblings or ():
             if not Path(one.rfilename).anchor and ".." not in Path(one.rfilename).parts:
-                sha256 = _digest(one.lfs and one.lfs.sha256)
-                version = sha256 or _digest(one.blob_id) or self.commit or secrets.token_hex()
-                self.files[one.rfilename] = RemoteFile(version, one.size, sha256)
+                digests = _digest(one.lfs and one.lfs.sha256), _digest(one.blob_id)
+                self.files[one.rfilename] = RemoteFile(one.size, *digests)
+
+    def marks(self, name: str) -> list[str]:
+        """Two versions of a file that share any of these are the same."""
+        file = self.files.get(name)
+        return list(filter(None, [file.sha256, file.git_id, self.commit])) if file else []
 
     def listing(self) -> GGUFListing:
         return GGUFListing({name: Path(self.name, name) for name in self.files}, self._open_gguf)
@@ -118,7 +123,6 @@ class Repository:
 
 
 def _digest(listed: object) -> str | None:
-    """The hub masks the digests of a gated repository."""
     return listed if isinstance(listed, str) and re.fullmatch("[0-9a-f]{40,64}", listed) else None
 
 
