@@ -16,7 +16,7 @@ from forerun.errors import ModelError
 from forerun.formats.atomic import replacing
 from forerun.hub.listing import GGUFListing, Located, has_projector_name
 from forerun.hub.names import local_path, split_quant
-from forerun.hub.precision import default_outtype
+from forerun.models import default_outtype
 
 log = logging.getLogger(__name__)
 

@@ -28,8 +28,8 @@ from forerun.convert.writing import Recipe, parse_outtype, with_types, write_hea
 from forerun.errors import ModelError
 from forerun.hub.headers import HeaderFile, gguf_header
 from forerun.hub.listing import Located
-from forerun.hub.precision import default_outtype
 from forerun.hub.quiet import quietly
+from forerun.models import default_outtype
 
 if TYPE_CHECKING:
     from forerun.hub.downloads import Download
