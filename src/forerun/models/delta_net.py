@@ -7,6 +7,7 @@ from forerun.graph.ops import Function, Op
 from forerun.models.blocks import Architecture, Block
 from forerun.models.checkpoint import Checkpoint, Names
 from forerun.models.lazy import LazyTensor
+from forerun.models.recurrent import adapt_recurrent, convolution, time_step
 from forerun.models.settings import Metadata
 
 DELTA_NET_NAMES: Names = {
@@ -28,27 +29,37 @@ _SIZES = {
 }
 
 
-def delta_net(model: Architecture, block: Block, x: Op) -> Op:
+def delta_net(model: Architecture, block: Block, x: Op, *, grouped: bool = False, gating: Function = ops.SILU) -> Op:
+    """With `grouped`, the value heads of one key head are neighbours. Otherwise they are dealt out in turn."""
     parameters = model.parameters
     taps, key_size, key_heads, heads = map(parameters.size, _SIZES)
     key_width, value_width = key_heads * key_size, parameters.size("ssm.inner_size")
     if heads % key_heads or value_width % heads:
         raise parameters.error(f"{heads} value heads do not fit {key_heads} key heads and a width of {value_width}")
-    mixed, gate = model.linears(
-        block, x, "attn_qkv_gate", {"attn_qkv": 2 * key_width + value_width, "attn_gate": value_width}
-    )
-    beta, alpha = model.linears(block, x, "ssm_beta_alpha", {"ssm_beta": heads, "ssm_alpha": heads})
-    filters = parameters.tensor(f"{block}.ssm_conv1d.weight", mixed.width, taps).to_float().T.copy()
-    query, key, value = ops.Convolution(mixed, filters).split(key_width, key_width, value_width)
+    members = heads // key_heads
+    if grouped and f"{block}.ssm_in.weight" in parameters:  # the first files, which keep the checkpoint's rows
+        whole = model.linear(f"{block}.ssm_in", x, 2 * (key_width + value_width))
+        *parts, gate = whole.split(key_size, key_size, value_width // key_heads, value_width // key_heads)
+        mixed: Op = ops.Join(parts)
+    else:
+        widths = {"attn_qkv": 2 * key_width + value_width, "attn_gate": value_width}
+        mixed, gate = model.linears(block, x, "attn_qkv_gate", widths)
+    if grouped:
+        beta, alpha = model.linear(f"{block}.ssm_ba", x, 2 * heads).split(members, members)
+    else:
+        beta, alpha = model.linears(block, x, "ssm_beta_alpha", {"ssm_beta": heads, "ssm_alpha": heads})
+    convolved = convolution(parameters, f"{block}.ssm_conv1d", mixed, taps, ops.SILU)
+    query, key, value = convolved.split(key_width, key_width, value_width)
 
     def of_length(heads: Op, length: float) -> Op:
         return ops.Norm(heads, np.full(key_size, length * key_size**-0.5, np.float32), model.epsilon / key_size)
 
-    step = ops.Apply(alpha + ops.Constant(parameters.vector(f"{block}.ssm_dt.bias", heads)), Function("softplus"))
+    step = time_step(parameters, block, alpha)
     strength, rates = ops.Apply(beta, Function("sigmoid")), parameters.vector(f"{block}.ssm_a", heads)
-    read = ops.DeltaRule(value, of_length(query, key_size**-0.5), of_length(key, 1), step, strength, rates, key_size)
+    query, key = of_length(query, key_size**-0.5), of_length(key, 1)
+    read = ops.DeltaRule(value, query, key, step, strength, rates, key_size, grouped=grouped)
     normed = model.norm(f"{block}.ssm_norm", read, value_width // heads)
-    return model.linear(f"{block}.ssm_out", ops.Gated(gate, normed, Function("silu")), model.width)
+    return model.linear(f"{block}.ssm_out", ops.Gated(gate, normed, gating), model.width)
 
 
 def delta_net_metadata(checkpoint: Checkpoint) -> Metadata:
@@ -69,16 +80,12 @@ def adapt_delta_net(checkpoint: Checkpoint, name: str, tensor: LazyTensor) -> La
     heads = key_heads, count("linear_num_value_heads") // key_heads
     keys = 2 * key_heads * count("linear_key_head_dim")
     match name.partition(".")[0]:
-        case "attn_qkv":
-            return tensor.regroup(*heads, size, start=keys)
-        case "ssm_conv1d":
-            return tensor.regroup(*heads, size, start=keys).map(lambda filters: filters.squeeze(1))
+        case "attn_qkv" | "ssm_conv1d":
+            tensor = tensor.regroup(*heads, size, start=keys)
         case "attn_gate":
-            return tensor.regroup(*heads, size)
-        case "ssm_alpha" | "ssm_beta" | "ssm_dt":
-            return tensor.regroup(*heads, 1)
-        case "ssm_a":
-            return tensor.regroup(*heads, 1).map(lambda logarithms: -np.exp(logarithms))
+            tensor = tensor.regroup(*heads, size)
+        case "ssm_alpha" | "ssm_beta" | "ssm_dt" | "ssm_a":
+            tensor = tensor.regroup(*heads, 1)
         case "ssm_out":
-            return tensor.regroup(*heads, size, columns=True)
-    return tensor
+            tensor = tensor.regroup(*heads, size, columns=True)
+    return adapt_recurrent(name, tensor)

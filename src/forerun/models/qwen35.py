@@ -1,5 +1,7 @@
 """Qwen3.5: most layers are recurrent, by the gated delta rule. The others attend, with a gate on the result."""
 
+from typing import ClassVar
+
 import numpy as np
 
 from forerun.errors import ModelError
@@ -11,15 +13,18 @@ from forerun.models.blocks import Architecture, Block
 from forerun.models.checkpoint import NAMES, Checkpoint
 from forerun.models.delta_net import DELTA_NET_NAMES, adapt_delta_net, delta_net, delta_net_metadata
 from forerun.models.lazy import LazyTensor
+from forerun.models.recurrent import adapt_recurrent
+from forerun.models.rope import Sections
 from forerun.models.settings import Metadata
 
 
 class Qwen35Checkpoint(Checkpoint):
-    classes = ("Qwen3_5ForCausalLM", "Qwen3_5ForConditionalGeneration")
+    classes: ClassVar[tuple[str, ...]] = ("Qwen3_5ForCausalLM", "Qwen3_5ForConditionalGeneration")
     names = {**NAMES, **DELTA_NET_NAMES, "post_attention_layernorm": "post_attention_norm"}
     defaults = {"partial_rotary_factor": 0.25}
     partial_rope = True
     tokenizer_class = "Qwen3_5"
+    grouped_heads = False  # the GGUF keeps the value heads of one key head together, as transformers does
 
     def metadata(self) -> Metadata:
         return {"rope.dimension_sections": [11, 11, 10, 0], **super().metadata(), **delta_net_metadata(self)}
@@ -27,14 +32,15 @@ class Qwen35Checkpoint(Checkpoint):
     def adapt(self, name: str, tensor: LazyTensor) -> LazyTensor:
         if name.endswith("norm.weight") and name != "ssm_norm.weight":
             return tensor.map(lambda weight: weight + np.float32(1))
-        return adapt_delta_net(self, name, tensor)
+        return adapt_recurrent(name, tensor) if self.grouped_heads else adapt_delta_net(self, name, tensor)
 
 
 class Qwen35(Architecture):
-    checkpoint = Qwen35Checkpoint
+    checkpoint: ClassVar[type[Qwen35Checkpoint]] = Qwen35Checkpoint
     ffn_norm = "post_attention_norm"
     head_norms = True
-    rope_sections = "alternating"
+    rope_sections: Sections = "alternating"
+    delta_net_gate = Function("silu")
 
     @staticmethod
     def standardize(file: GGUFFile) -> None:
@@ -44,7 +50,7 @@ class Qwen35(Architecture):
 
     def attention(self, block: Block, x: Op) -> Op:
         if any(f"{block}.{name}.weight" in self.parameters for name in ("ssm_conv1d", "ssm_out")):
-            return delta_net(self, block, x)
+            return delta_net(self, block, x, grouped=self.checkpoint.grouped_heads, gating=self.delta_net_gate)
         queries_and_gates, key, value = self.queries_keys_values(block, x, 2 * self.heads * block.head_size)
         query, gate = queries_and_gates.split(block.head_size, block.head_size)
         mixed = self.attend(block, query, self.store(block, key, value))
