@@ -177,8 +177,9 @@ NB_MODULE(_native, m) {
     });
     m.def("weight_types", [] {
         const KernelSet& set = kernel_set("portable");
-        std::vector<int> types;
-        for (const WeightKernels& kernels : std::span(set.weights, set.weight_count)) types.push_back(kernels.type);
+        nb::dict types;
+        for (const auto& type : std::span(set.weights, set.weight_count))
+            types[nb::int_(type.type)] = type.packed_bytes;
         return types;
     });
     m.def("top_k", [](const Vector& values, size_t k) {

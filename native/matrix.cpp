@@ -12,7 +12,7 @@ Matrix::Matrix(Step& step, int type, int outputs, int inputs, std::span<const ui
     require(kernels_, "no kernel for this weight type");
     require(outputs > 0 && outputs <= kLargestSize && inputs > 0 && inputs <= kLargestSize, "matrix size out of range");
     require(inputs % kernels_->block == 0, "a matrix row is not a whole number of blocks");
-    require(source.size() == panel_bytes() / kPanel * outputs, "a matrix's bytes do not match its shape");
+    require(source.size() == row_bytes() * outputs, "a matrix's bytes do not match its shape");
     if (!arena) return;
     packed_ = arena->allocate(panel_count() * panel_bytes());
     step.team.run(panel_count(), [&](int panel, int) { pack(panel, packed_ + panel * panel_bytes()); });
@@ -25,7 +25,7 @@ const uint8_t* Matrix::panels(int first, int count, uint8_t* scratch) const {
 }
 
 void Matrix::pack(int panel, uint8_t* to) const {
-    kernels_->pack(source_ + panel * panel_bytes(), std::min(kPanel, outputs_ - panel * kPanel), blocks(), to);
+    kernels_->pack(source_ + row_bytes() * kPanel * panel, std::min(kPanel, outputs_ - panel * kPanel), blocks(), to);
 }
 
 }  // namespace forerun

@@ -16,12 +16,13 @@ class Matrix {
     int inputs() const { return inputs_; }
     int blocks() const { return inputs_ / kernels_->block; }
     int panel_count() const { return divide_up(outputs_, kPanel); }
-    size_t panel_bytes() const { return kernels_->block_bytes * blocks() * kPanel; }
+    size_t panel_bytes() const { return kernels_->packed_bytes * blocks() * kPanel; }
 
     size_t scratch_bytes(int panels) const { return packed_ ? 0 : align_up(panels * panel_bytes()); }
     const uint8_t* panels(int first, int count, uint8_t* scratch) const;
 
   private:
+    size_t row_bytes() const { return kernels_->block_bytes * blocks(); }  // in the source
     void pack(int panel, uint8_t* to) const;
 
     const WeightKernels* kernels_ = nullptr;

@@ -19,7 +19,7 @@ constexpr int round_up(int value, int step) { return divide_up(value, step) * st
 
 // Some panels of a matrix times some rows of activations.
 struct Product {
-    const uint8_t* panels;  // [panel_count][blocks][block_bytes * kPanel]
+    const uint8_t* panels;  // [panel_count][blocks][packed_bytes * kPanel]
     int panel_count;
     int blocks;
     const uint8_t* activations;  // [tiles][blocks][tile_rows][activation_bytes]
@@ -32,7 +32,8 @@ struct Product {
 struct WeightKernels {
     int type;  // the number that GGUF gives it
     int block;
-    size_t block_bytes;
+    size_t block_bytes;  // in a file
+    size_t packed_bytes;
     size_t activation_bytes;
     int streamed_tile_rows;  // the most rows of a tile, in a streamed product
     int blocked_tile_rows;   // the rows of every tile, in a blocked one

@@ -17,6 +17,8 @@ struct Loops {
     // Blocks of a panel that several tiles share while they are in the first-level cache.
     static constexpr int kStreamedChunk = (kFloat ? 64 : 256) / kShape.block;
     static constexpr int kBlockedChunk = (kFloat ? 128 : 512) / kShape.block;
+    // The most rows of a streamed tile that decodes in its registers. These types' decoding needs too many of them.
+    static constexpr int kPackedRows = kShape.has_factors ? 2 : kStreamed.rows;
 
     template <class Source, int V, int R, int Lines, Level kLevel>
     [[gnu::noinline]] static uintptr_t run_tile(const Tile& shared, Prefetcher<kLevel> ahead) {
@@ -28,6 +30,8 @@ struct Loops {
                 0, tile.blocks, [&](int k, int v) LAMBDA { return F::value(tile.columns(k * kBlockBytes, v)); },
                 [&](int k, int r) LAMBDA { return x[k * R + r]; }, [&](int r, int v) LAMBDA { return tile.sum(r, v); },
                 breathe);
+        } else if constexpr (kShape.has_factors) {
+            factor_tile<F, Source, V, R>(tile, breathe);
         } else {
             quantized_tile<F, Source, V, R>(tile, breathe);
         }
@@ -43,23 +47,31 @@ struct Loops {
     static void streamed(const Product& p) {
         constexpr int kColumns = kStreamed.vectors * kLanes, kLines = divide_up(kBlockBytes, 64 * kBreaths);
         const size_t panel_bytes = kBlockBytes * p.blocks, sums_stride = p.tiles * R * kPanel;
-        const int passes = p.tiles * (kPanel / kColumns), chunk = passes == 1 ? p.blocks : kStreamedChunk;
+        constexpr bool kPacked = R <= kPackedRows;
+        const int passes = p.tiles * (kPanel / kColumns), chunk = passes == 1 && kPacked ? p.blocks : kStreamedChunk;
+        alignas(64) uint8_t decoded[kPacked ? 1 : kStreamedChunk * Decoded<F>::kBytes * kPanel];
         for (int panel = 0; panel < p.panel_count; ++panel) {
             for (int block = 0; block < p.blocks; block += chunk) {
                 const uint8_t* weights = p.panels + panel * panel_bytes + block * kBlockBytes;
+                const int blocks = smaller(chunk, p.blocks - block);
+                if constexpr (!kPacked) Decoded<F>::decode(weights, blocks, decoded);
                 // Each pass over a chunk prefetches its share of a later one.
                 Prefetcher<Level::kFirst> ahead{reinterpret_cast<uintptr_t>(weights) + kStreamAhead,
                                                 kBlockBytes / (kBreaths * kLines * passes) + (passes > 1)};
                 for (int t = 0; t < p.tiles; ++t) {
                     for (int column = 0; column < kPanel; column += kColumns) {
-                        const Tile tile{weights,
+                        const Tile tile{kPacked ? weights : decoded,
                                         panel_bytes,
                                         column,
-                                        smaller(chunk, p.blocks - block),
+                                        blocks,
                                         activations(p, t, block),
                                         p.sums + panel * sums_stride + t * R * kPanel,
                                         sums_stride};
-                        ahead.address = run_tile<Packed<F>, kStreamed.vectors, R, kLines>(tile, ahead);
+                        if constexpr (kPacked) {
+                            ahead.address = run_tile<Packed<F>, kStreamed.vectors, R, kLines>(tile, ahead);
+                        } else {
+                            ahead.address = run_tile<Decoded<F>, kStreamed.vectors, R, kLines>(tile, ahead);
+                        }
                     }
                 }
             }
@@ -70,7 +82,11 @@ struct Loops {
     static void blocked(const Product& p) {
         constexpr int V = kBlocked.vectors, R = kBlocked.rows, kColumns = V * kLanes;
         constexpr int kPanels = divide_up(kColumns, kPanel);
-        constexpr size_t kChunkBytes = kBlockedChunk * (kFloat ? kBlockBytes : Decoded<F>::kBytes * kPanel);
+        constexpr bool kToFloat32 = __is_same(F, Float8);  // it takes longer to convert than to multiply
+        constexpr size_t kChunkBytes = kBlockedChunk * kPanel *
+                                       (kToFloat32 ? 4
+                                        : kFloat   ? kShape.bytes
+                                                   : Decoded<F>::kBytes);
         constexpr int kLines = divide_up(R * sizeof(Activations<F>), 64 * kBreaths);
         alignas(64) uint8_t decoded[kPanels][kChunkBytes];
         const size_t panel_bytes = kBlockBytes * p.blocks, sums_stride = p.tiles * R * kPanel;
@@ -85,7 +101,9 @@ struct Loops {
                 const bool last_panels = panel + kPanels >= p.panel_count, last_chunk = block + blocks == p.blocks;
                 Prefetcher<Level::kSecond> next_weights[kPanels];
                 for (int i = 0; i < kPanels; ++i) {
-                    if constexpr (kFloat) {
+                    if constexpr (kToFloat32) {
+                        F::to_float32(packed(panel + i, block), blocks, decoded[i]);
+                    } else if constexpr (kFloat) {
                         __builtin_memcpy(decoded[i], packed(panel + i, block), blocks * kBlockBytes);
                     } else {
                         Decoded<F>::decode(packed(panel + i, block), blocks, decoded[i]);
@@ -110,7 +128,11 @@ struct Loops {
                                         activations(p, t, block),
                                         p.sums + panel * sums_stride + t * R * kPanel,
                                         sums_stride};
-                        run_tile<Decoded<F>, V, R, kLines>(tile, ahead);
+                        if constexpr (kToFloat32) {
+                            Loops<Float32>::template run_tile<Decoded<Float32>, V, R, kLines>(tile, ahead);
+                        } else {
+                            run_tile<Decoded<F>, V, R, kLines>(tile, ahead);
+                        }
                     }
                 }
             }
@@ -124,7 +146,8 @@ struct Loops {
         with_constant<kStreamed.rows>(p.tile_rows, [&]<int R>() { streamed<R>(p); });
     }
 
-    static constexpr WeightKernels kKernels{kShape.type,    kShape.block,  kShape.bytes, sizeof(Activations<F>),
-                                            kStreamed.rows, kBlocked.rows, pack<F>,      read_column<F>,
-                                            prepare<F>,     multiply};
+    static constexpr WeightKernels kKernels{
+        kShape.type,    kShape.block,  file_bytes<F>(), kShape.bytes,   sizeof(Activations<F>),
+        kStreamed.rows, kBlocked.rows, pack<F>,         read_column<F>, prepare<F>,
+        multiply};
 };

@@ -15,6 +15,9 @@ using F32 = float __attribute__((vector_size(4 * kLanes)));
 using I32 = int32_t __attribute__((vector_size(4 * kLanes)));
 using U32 = uint32_t __attribute__((vector_size(4 * kLanes)));
 using I16 = int16_t __attribute__((vector_size(4 * kLanes)));
+using U16 = uint16_t __attribute__((vector_size(4 * kLanes)));
+using I8 = int8_t __attribute__((vector_size(4 * kLanes)));
+using U8 = uint8_t __attribute__((vector_size(4 * kLanes)));
 
 struct TileShape {
     int vectors;  // of output columns

@@ -36,6 +36,8 @@ void prepare(const float* row, int blocks, uint8_t* out, size_t stride) {
         Block& block = *reinterpret_cast<Block*>(out);
         if constexpr (kShape.block == 1) {
             block.value = *row;
+        } else if constexpr (kShape.has_factors) {
+            block.set(row);
         } else {
             I32 quants[kShape.block / kLanes];
             const float scale = quantize<kShape.block>(row, quants);

@@ -15,8 +15,16 @@ namespace {
 
 // clang-format off: each header builds on those before it
 #include "simd.h"
-#include "formats.h"
+#include "formats/format.h"
+#include "formats/floats.h"
+#include "formats/linear.h"
+#include "formats/k_quants.h"
+#include "formats/nonlinear.h"
+#include "formats/grids.h"
+#include "formats/recoded.h"
+#include "packing.h"
 #include "tiles.h"
+#include "factor_tiles.h"
 #include "products.h"
 #include "functions.h"
 #include "rows.h"
@@ -28,8 +36,10 @@ namespace {
 template <class... Formats>
 constexpr WeightKernels kTable[] = {Loops<Formats>::kKernels...};
 
-constexpr auto& kWeights = kTable<Float32, Float16, BFloat16, Q4_0, Q4_1, Q5_0, Q5_1, Q8_0, Q2_K, Q3_K, Q4_K, Q5_K,
-                                  Q6_K, IQ4_NL, IQ4_XS, MXFP4>;
+constexpr auto& kWeights =
+    kTable<Float32, Float16, BFloat16, Q4_0, Q4_1, Q5_0, Q5_1, Q8_0, Q2_K, Q3_K, Q4_K, Q5_K, Q6_K, IQ4_NL, IQ4_XS,
+           MXFP4, NVFP4, Float8, Q1_0, Q2_0, TQ2_0, Trits<TQ1_0>, Trits<IQ1_S>, Trits<IQ1_M>, Trits<IQ2_XXS>,
+           Trits<IQ2_XS>, Trits<IQ2_S>, Nibbles<IQ3_XXS>, Nibbles<IQ3_S>>;
 constexpr CacheKernels kCaches[] = {Cache<CacheF32>::kernels("f32"), Cache<CacheF16>::kernels("f16"),
                                     Cache<CacheQ8_0>::kernels("q8_0")};
 

@@ -38,7 +38,7 @@ enum class Weights { kTame, kAnyBytes };
 // Random blocks. Tame ones are those whose values turn out moderate; the others have NaN and infinite scales too.
 std::vector<uint8_t> random_matrix(const WeightKernels& type, int outputs, int inputs, Weights weights,
                                    Random& random) {
-    std::vector<uint8_t> blocks, block(type.block_bytes), panel(type.block_bytes * kPanel), matrix;
+    std::vector<uint8_t> blocks, block(type.block_bytes), panel(type.packed_bytes * kPanel), matrix;
     Floats values(type.block);
     constexpr size_t kDistinct = 61;
     while (blocks.size() < kDistinct * block.size()) {
@@ -72,7 +72,7 @@ struct Path {
 Floats logits(const Model& model, const Path& path) {
     const KernelSet& portable = kernel_set("portable");
     const WeightKernels &tested = portable.weights[model.type], &floats = portable.weights[0];
-    const int width = tested.block == 1 ? 67 : tested.block == 32 ? 96 : 256;
+    const int width = tested.block == 1 ? 67 : tested.block == 32 ? 96 : tested.block == 64 ? 128 : 256;
     Random random{1};
     std::deque<std::vector<uint8_t>> files;
     Executor e(path.kernels, pool, path.threads, kMostRows);

@@ -20,8 +20,8 @@ LOGGED_ROWS: int
 def kernel_sets() -> list[str]:
     """The sets that this CPU can run, slowest first."""
 
-def weight_types() -> list[int]:
-    """GGUF's numbers for the types that have kernels."""
+def weight_types() -> dict[int, int]:
+    """GGUF's numbers for the types that have kernels, and the bytes of their blocks once packed."""
 
 def top_k(values: _Floats, k: int, /) -> list[int]:
     """The indices of the k largest values, largest first. Equal values go by index, and NaN counts as infinity."""

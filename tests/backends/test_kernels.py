@@ -1,31 +1,19 @@
-"""Every weight type, on every kernel set of this CPU, against the gguf package's dequantisers."""
+"""Every weight type, on every kernel set of this CPU, against NumPy's dequantisers."""
 
-import gguf
 import numpy as np
 import pytest
-from gguf import GGML_QUANT_SIZES
 from gguf import GGMLQuantizationType as Type
 
 from forerun import LLM, _native
 from forerun.backends.resources import RESOURCES
+from forerun.errors import ModelError
+from forerun.formats.gguf import GGUFFile
+from forerun.formats.weight_types import BLOCK_SIZES, dequantize
 from tests.edited_models import edited
+from tests.random_weights import TYPES, random_weights, teach_gguf_newer_types
 
-TYPES = [Type(number) for number in _native.weight_types()]
-WITHOUT_KERNELS = sorted(set(gguf.quants._type_traits) - set(TYPES))
 IDENTITY = ("identity", 0)
 by_name = {"ids": lambda kind: kind.name}
-
-
-def random_weights(kind, outputs, inputs, rng):
-    """Random bytes, from which blocks with wild scales are drawn again."""
-    block, size = GGML_QUANT_SIZES[kind]
-    if block == 1:
-        return gguf.quantize(rng.normal(size=(outputs, inputs)).astype(np.float32), kind).view(np.uint8)
-    blocks = rng.integers(256, size=(64 * outputs * inputs // block, size), dtype=np.uint8)
-    with np.errstate(all="ignore"):
-        largest = np.abs(gguf.dequantize(blocks, kind)).max(axis=1)
-    tame = blocks[(largest > 0.01) & (largest < (1e5 if kind == Type.NVFP4 else 8))]
-    return tame[rng.integers(len(tame), size=outputs * inputs // block)].reshape(outputs, -1)
 
 
 def multiply(kernel_set, kind, weights, x, *, threads=1, mapped=False):
@@ -43,13 +31,42 @@ def multiply(kernel_set, kind, weights, x, *, threads=1, mapped=False):
     return y
 
 
+def look_up(kernel_set, kind, weights, inputs, *, mapped):
+    rows = len(weights)
+    executor = _native.Executor(kernel_set, RESOURCES.threads, 1, rows, 0)
+    table = (executor.mapped_matrix if mapped else executor.packed_matrix)(kind, rows, inputs, weights)
+    buffer = executor.buffer(inputs)
+    executor.embed(table, 1, True, buffer)
+    executor.apply(buffer, IDENTITY, executor.select_outputs([buffer], inputs))
+    executor.allocate([1], 1)
+    y, every = np.empty((rows, inputs), np.float32), list(range(rows))
+    executor.run(every, y[:0], [(0, rows, [[0] * rows], 0, 0, 0, [], 0, 0, [])], every, [y])
+    return y
+
+
+def test_every_type_of_weights_has_kernels():
+    others = {kind.name for kind in BLOCK_SIZES if kind not in TYPES}
+    assert others == {"F64", "I8", "I16", "I32", "I64", "Q8_1", "Q8_K"}  # llama.cpp multiplies by none of these
+
+
+@pytest.mark.parametrize("kind", TYPES, **by_name)
+def test_any_bytes_are_read_as_the_dequantiser_reads_them(kind):
+    """There are enough to meet every entry of the largest grid, and every byte of trits."""
+    (block, size), inputs = BLOCK_SIZES[kind], 256 * 20
+    weights = np.random.default_rng(4).integers(256, size=(51, inputs // block * size), dtype=np.uint8)
+    with np.errstate(all="ignore"):
+        expected = dequantize(weights, kind)
+    for index, kernel_set in enumerate(_native.kernel_sets()):
+        np.testing.assert_array_equal(look_up(kernel_set, kind, weights, inputs, mapped=index % 2), expected)
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("kind", TYPES, **by_name)
 def test_products_are_close_to_float_and_the_same_on_every_path(kind):
-    rng, block = np.random.default_rng(1), GGML_QUANT_SIZES[kind][0]
-    inputs = {1: 203, 32: 32 * 19, 256: 256 * 3}[block]
+    rng, block = np.random.default_rng(1), BLOCK_SIZES[kind][0]
+    inputs = {1: 203, 32: 32 * 19, 64: 64 * 11, 128: 128 * 5, 256: 256 * 3}[block]
     weights, x = random_weights(kind, 83, inputs, rng), rng.normal(size=(41, inputs)).astype(np.float32)
-    expected = x @ gguf.dequantize(weights, kind).T
+    expected = x @ dequantize(weights, kind).T
     whole = multiply("portable", kind, weights, x)
     assert np.abs(whole - expected).max() < (1e-5 if block == 1 else 0.02) * np.abs(expected).max()
     for kernel_set in _native.kernel_sets():
@@ -58,20 +75,23 @@ def test_products_are_close_to_float_and_the_same_on_every_path(kind):
             assert y.tobytes() == whole[:rows].tobytes(), (kernel_set, rows)
 
 
-@pytest.mark.parametrize("kind", [kind for kind in TYPES if GGML_QUANT_SIZES[kind][0] > 1], **by_name)
+@pytest.mark.parametrize("kind", [kind for kind in TYPES if BLOCK_SIZES[kind][0] > 1], **by_name)
 def test_the_largest_quants_do_not_saturate(kind):
-    block, size = GGML_QUANT_SIZES[kind]
+    block, size = BLOCK_SIZES[kind]
     fills = np.array([0x00, 0x7F, 0x80, 0xFF, 0x77, 0x88], np.uint8)
     weights = np.repeat(fills[:, None], size, axis=1)
-    scales = {Type.Q2_K: [80, 82], Type.Q3_K: [108], Type.Q6_K: [208], Type.MXFP4: []}
+    scales = {Type.Q2_K: [80, 82], Type.Q3_K: [108], Type.Q6_K: [208], Type.TQ1_0: [52], Type.TQ2_0: [64]}
+    scales |= {Type.MXFP4: [], Type.NVFP4: [], Type.IQ1_M: []}
     for offset in scales.get(kind, [0, 2] if kind.name[-2:] in ("_1", "_K") else [0]):
         weights[:, offset : offset + 2] = np.array([0.5], np.float16).view(np.uint8)
     if kind == Type.MXFP4:
         weights[:, 0] = 127
+    if kind == Type.IQ1_M:
+        weights[:, 55] &= 0x3F  # the top of its scale
     x = np.tile(np.array([[127], [-127]], np.float32), (10, block))  # quantised without loss
-    expected = x @ gguf.dequantize(weights, kind).T
+    expected = x.astype(np.float64) @ dequantize(weights, kind).T
     for kernel_set in _native.kernel_sets():
-        for rows in 2, 20:
+        for rows in 2, 4, 20:
             y = multiply(kernel_set, kind, weights, x[:rows])
             np.testing.assert_allclose(y, expected[:rows], rtol=1e-5, err_msg=kernel_set)
             assert y.tobytes() == multiply("portable", kind, weights, x[:rows]).tobytes()
@@ -89,14 +109,41 @@ def test_nan_and_infinite_scales_spoil_only_their_own_column(kind):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("kind", TYPES + WITHOUT_KERNELS, **by_name)
-def test_a_model_runs_with_any_type_mixed_in(tiny, tmp_path, kind):
+@pytest.mark.parametrize("kind", TYPES, **by_name)
+def test_a_model_runs_with_any_type_mixed_in(tiny, tmp_path, monkeypatch, kind):
+    teach_gguf_newer_types(monkeypatch)
     source, rng = tiny("llama", "F32", hidden_size=256), np.random.default_rng(3)
     packed = {name: random_weights(kind, 320, 256, rng) for name in ("token_embd.weight", "output.weight")}
     mixed = edited(source, tmp_path / "mixed.gguf", tensors={name: (data, kind) for name, data in packed.items()})
-    floats = {name: gguf.dequantize(data, kind) for name, data in packed.items()}
+    floats = {name: dequantize(data, kind) for name, data in packed.items()}
     expected = LLM(edited(source, tmp_path / "floats.gguf", tensors=floats)).logits([4, 200, 319])
     assert np.abs(LLM(mixed).logits([4, 200, 319]) - expected).max() < 0.04 * np.abs(expected).max()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", TYPES, **by_name)
+def test_experts_run_in_any_type_packed_or_mapped(tiny, tmp_path, monkeypatch, kind):
+    teach_gguf_newer_types(monkeypatch)
+    source, rng = tiny("mixtral", "F32", hidden_size=256, intermediate_size=256), np.random.default_rng(5)
+    packed = {
+        name: random_weights(kind, tensor.shape[0] * 256, 256, rng, 0.5).reshape(*tensor.shape[:2], -1)
+        for name, tensor in GGUFFile(source).tensors.items()
+        if name.startswith("blk.1.") and "_exps" in name  # the last layer, so that rounding changes no later route
+    }
+    mixed = edited(source, tmp_path / "mixed.gguf", tensors={name: (data, kind) for name, data in packed.items()})
+    floats = {name: dequantize(data, kind) for name, data in packed.items()}
+    tokens = list(range(4, 60))
+    expected = LLM(edited(source, tmp_path / "floats.gguf", tensors=floats)).logits(tokens)
+    logits = LLM(mixed, repack=True).logits(tokens)
+    assert len(packed) == 3
+    assert np.abs(logits - expected).max() < 0.06 * np.abs(expected).max()
+    assert np.array_equal(LLM(mixed, repack=False).logits(tokens[:3]), logits[:3])
+
+
+def test_weights_of_a_type_for_integers_are_refused(tiny, tmp_path):
+    integers = np.zeros((320, 64), np.int8), Type.I8
+    with pytest.raises(ModelError, match=r"'output.weight' has type I8"):
+        LLM(edited(tiny("llama", "F32"), tmp_path / "integers.gguf", tensors={"output.weight": integers}))
 
 
 def test_sizes_are_checked_at_the_boundary():

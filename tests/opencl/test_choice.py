@@ -12,10 +12,10 @@ from gguf import GGMLQuantizationType as Type
 
 from forerun import LLM, ForerunError
 from forerun.formats.gguf import GGUFFile
-from tests.backends.test_kernels import random_weights
 from tests.checkpoints import TEXT
 from tests.edited_models import edited
 from tests.opencl.test_models import assert_close
+from tests.random_weights import random_weights
 
 RUN = "-p", "Hello", "-n", 2, "-no-cnv"
 

@@ -13,7 +13,7 @@ from forerun.graph.batch import Batch, Limits
 from forerun.graph.ops import Function, Rotation
 from forerun.graph.program import trace
 from forerun.runner import Runner
-from tests.backends.test_kernels import random_weights
+from tests.random_weights import random_weights
 
 K_TYPES = "Q2_K", "Q3_K", "Q4_K", "Q5_K", "Q6_K"
 TYPES = "F32", "F16", "BF16", "Q8_0", "Q4_0", "Q4_1", "Q5_0", "Q5_1", *K_TYPES

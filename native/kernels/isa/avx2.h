@@ -21,6 +21,20 @@ INLINE U32 look_up(const uint8_t* table, U32 indices) {
     return U32(_mm256_shuffle_epi8(_mm256_broadcastsi128_si256(load<__m128i>(table)), __m256i(indices)));
 }
 
+// In assembly because GCC makes one multiplication of several, and x86 cannot multiply bytes.
+INLINE U32 triple_bytes(U32 x) {
+    U32 tripled;
+    asm("vpaddb %1, %1, %0\n\tvpaddb %1, %0, %0" : "=&x"(tripled) : "x"(x));
+    return tripled;
+}
+
+// In assembly because GCC compares with some constants in two instructions.
+INLINE U32 count_above(U32 counts, U32 x, int8_t limit) {
+    U8 above;
+    asm("vpcmpgtb %2, %1, %0" : "=x"(above) : "x"(x), "x"(splat<I8>(limit)));
+    return U32(U8(counts) - above);
+}
+
 #if FORERUN_DOT
 // In assembly because GCC copies the sum to another register around the intrinsic.
 template <bool Shared>
@@ -36,4 +50,5 @@ INLINE I16 multiply_pairs(U32 weights, U32 activations) {
 }
 
 INLINE I32 add_pairs(I32 sum, I16 pairs) { return sum + I32(_mm256_madd_epi16(__m256i(pairs), _mm256_set1_epi16(1))); }
+INLINE I32 weigh_pairs(I16 pairs, I16 factors) { return I32(_mm256_madd_epi16(__m256i(pairs), __m256i(factors))); }
 #endif

@@ -16,6 +16,18 @@ INLINE U32 look_up(const uint8_t* table, U32 indices) {
     return U32(_mm512_shuffle_epi8(_mm512_broadcast_i32x4(load<__m128i>(table)), __m512i(indices)));
 }
 
+// In assembly because GCC makes one multiplication of several, and x86 cannot multiply bytes.
+INLINE U32 triple_bytes(U32 x) {
+    U32 tripled;
+    asm("vpaddb %1, %1, %0\n\tvpaddb %1, %0, %0" : "=&v"(tripled) : "v"(x));
+    return tripled;
+}
+
+INLINE U32 count_above(U32 counts, U32 x, int8_t limit) {
+    const __mmask64 above = _mm512_cmpgt_epi8_mask(__m512i(x), _mm512_set1_epi8(limit));
+    return U32(_mm512_mask_add_epi8(__m512i(counts), above, __m512i(counts), _mm512_set1_epi8(1)));
+}
+
 #if FORERUN_DOT
 // In assembly because GCC copies the sum to another register around the intrinsic, and does not fold the broadcast.
 template <bool Shared>
@@ -38,4 +50,5 @@ INLINE I16 multiply_pairs(U32 weights, U32 activations) {
 }
 
 INLINE I32 add_pairs(I32 sum, I16 pairs) { return sum + I32(_mm512_madd_epi16(__m512i(pairs), _mm512_set1_epi16(1))); }
+INLINE I32 weigh_pairs(I16 pairs, I16 factors) { return I32(_mm512_madd_epi16(__m512i(pairs), __m512i(factors))); }
 #endif

@@ -19,6 +19,9 @@ INLINE void store_bytes(void* to, I32 x) {
 
 INLINE U32 look_up(const uint8_t* table, U32 indices) { return U32(vqtbl1q_u8(vld1q_u8(table), uint8x16_t(indices))); }
 
+INLINE U32 triple_bytes(U32 x) { return U32(U8(x) * 3); }
+INLINE U32 count_above(U32 counts, U32 x, int8_t limit) { return U32(I8(counts) - (I8(x) > limit)); }
+
 #if FORERUN_DOT
 template <bool Shared>
 INLINE I32 add_dots(I32 sum, U32 weights, const int8_t* four) {
@@ -32,4 +35,8 @@ INLINE I16 multiply_pairs(U32 weights, U32 activations) {
 }
 
 INLINE I32 add_pairs(I32 sum, I16 pairs) { return vpadalq_s16(sum, pairs); }
+
+INLINE I32 weigh_pairs(I16 pairs, I16 factors) {
+    return vpaddq_s32(vmull_s16(vget_low_s16(pairs), vget_low_s16(factors)), vmull_high_s16(pairs, factors));
+}
 #endif

@@ -53,6 +53,11 @@ inline U32 look_up(const uint8_t* table, U32 indices) {
     return load<U32>(bytes);
 }
 
+INLINE U32 triple_bytes(U32 x) { return U32(U8(x) * 3); }
+
+// Adds 1 to each byte of `counts` where the signed byte of x is above the limit.
+INLINE U32 count_above(U32 counts, U32 x, int8_t limit) { return U32(I8(counts) - (I8(x) > limit)); }
+
 // Multiplies bytes and adds neighbours. Unless Signed, the weights are below 128.
 template <bool Signed>
 INLINE I16 multiply_pairs(U32 weights, U32 activations) {
@@ -61,3 +66,6 @@ INLINE I16 multiply_pairs(U32 weights, U32 activations) {
 }
 
 INLINE I32 add_pairs(I32 sum, I16 pairs) { return sum + (I32(U32(pairs) << 16) >> 16) + (I32(pairs) >> 16); }
+
+// The sum of each pair, times its factor. Both halves of a lane have that factor.
+INLINE I32 weigh_pairs(I16 pairs, I16 factors) { return add_pairs(I32{}, pairs) * (I32(factors) >> 16); }

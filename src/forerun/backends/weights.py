@@ -2,21 +2,29 @@
 
 import logging
 import math
-from collections import Counter
 
 import numpy as np
-from gguf import GGML_QUANT_SIZES, GGMLQuantizationType, quantize
-from numpy.typing import NDArray
 
 from forerun import _native
 from forerun.backends.machine import free_memory
+from forerun.errors import ModelError
 from forerun.formats.gguf import Tensor
+from forerun.formats.weight_types import BLOCK_SIZES, StoredType
 from forerun.graph.ops import ExpertMatMul, Lookup, MatMul
 from forerun.graph.program import Program
 
 _log = logging.getLogger(__name__)
 _PACKED_SHARE = 0.8  # of free memory; the rest is for the KV cache and the pages of mapped weights
-_SLAB_VALUES = 1 << 22
+_PACKED_BLOCK_BYTES = _native.weight_types()
+
+
+def has_kernels(kind: StoredType) -> bool:
+    return kind in _PACKED_BLOCK_BYTES
+
+
+def packed_size(kind: StoredType, file_bytes: int) -> int:
+    """The bytes that weights take once packed. Only the types that are recoded then, IQ1 to IQ3, grow."""
+    return file_bytes // BLOCK_SIZES[kind][1] * _PACKED_BLOCK_BYTES[kind]
 
 
 class Matrices:
@@ -30,20 +38,19 @@ class Matrices:
         multiplied |= dict.fromkeys((op.weight, op.rows) for op in program.ops if isinstance(op, ExpertMatMul))
         parts = multiplied | dict.fromkeys(_whole(op.table) for op in program.ops if isinstance(op, Lookup))
         room = {None: _PACKED_SHARE * free_memory(), True: np.inf, False: 0}[repack]
-        with_kernels = set(_native.weight_types())
-        if widened := Counter(tensor.type.name for tensor, _ in parts if tensor.type not in with_kernels):
-            _log.info("widening %d tensors to Q8_0 in memory: %s have no kernels", widened.total(), ", ".join(widened))
 
         mapped_bytes = 0
         for tensor, rows in parts:
+            if not has_kernels(tensor.type):
+                raise ModelError(f"tensor {tensor.name!r} has type {tensor.type.name}, which is not a type for weights")
             size = tensor.data.size // tensor.shape[-2] * len(rows)
             wanted = (tensor, rows) in multiplied  # a table that is only looked up in stays on disk
-            if tensor.type not in with_kernels:
-                room -= self._add(tensor, rows, *_widen(tensor), pack=True)
-            elif wanted and size <= room:
-                room -= self._add(tensor, rows, tensor.type, tensor.data, pack=True)
-            else:
-                mapped_bytes += wanted * self._add(tensor, rows, tensor.type, tensor.data, pack=False)
+            pack = wanted and packed_size(tensor.type, size) <= room
+            self._add(tensor, rows, pack=pack)
+            if pack:
+                room -= packed_size(tensor.type, size)
+            elif wanted:
+                mapped_bytes += size
         if mapped_bytes and repack is None:
             gigabytes = mapped_bytes / 1e9
             _log.warning("%.1f GB of weights do not fit in memory, and run more slowly from the file", gigabytes)
@@ -54,29 +61,14 @@ class Matrices:
     def experts(self, product: ExpertMatMul) -> list[int]:
         return self._numbers[product.weight, product.rows]
 
-    def _add(self, tensor: Tensor, rows: range, kind: int, data: NDArray[np.uint8], *, pack: bool) -> int:
-        """Returns the bytes that the rows take."""
+    def _add(self, tensor: Tensor, rows: range, *, pack: bool) -> None:
         outputs, inputs = tensor.shape[-2:]
-        stack = data.reshape(math.prod(tensor.shape[:-2]), outputs, -1)[:, rows.start : rows.stop]
+        stack = tensor.data.reshape(math.prod(tensor.shape[:-2]), outputs, -1)[:, rows.start : rows.stop]
         add = self._executor.packed_matrix if pack else self._executor.mapped_matrix
-        self._numbers[tensor, rows] = [add(kind, len(rows), inputs, matrix) for matrix in stack]
+        self._numbers[tensor, rows] = [add(tensor.type, len(rows), inputs, matrix) for matrix in stack]
         if pack:
             tensor.release()
-        return stack.size
 
 
 def _whole(tensor: Tensor) -> tuple[Tensor, range]:
     return tensor, range(tensor.shape[0])
-
-
-def _widen(tensor: Tensor) -> tuple[GGMLQuantizationType, NDArray[np.uint8]]:
-    inputs = tensor.shape[-1]
-    kind = GGMLQuantizationType.F32 if inputs % 32 else GGMLQuantizationType.Q8_0
-    block, block_bytes = GGML_QUANT_SIZES[kind]
-    data = np.empty((*tensor.shape[:-1], inputs // block * block_bytes), np.uint8)
-    step = max(_SLAB_VALUES // math.prod(tensor.shape[1:]), 1)
-    with np.errstate(all="ignore"):  # a scale that is not finite shows in the logits, which are checked
-        for first in range(0, len(data), step):
-            rows = slice(first, first + step)
-            data[rows] = quantize(tensor.to_float(rows), kind).view(np.uint8)
-    return kind, data

@@ -16,6 +16,7 @@ from forerun.convert.writing import PlannedTensor, Split
 from forerun.errors import InputError
 from forerun.formats.gguf import GGUFFile, Tensor
 from forerun.formats.gguf_header import read_header
+from forerun.formats.weight_types import BLOCK_SIZES, NewerType, StoredType
 from forerun.quantize.encoding import FLOATS
 
 _LAYOUT_KEYS = ("general.alignment", "general.file_type", "general.quantization_version")
@@ -77,13 +78,14 @@ def with_new_types(file: GGUFFile, types: Mapping[str, WeightType]) -> list[Plan
     """The file's tensors in their order. Those that `types` does not change are copied."""
     tensors = []
     for name, tensor in file.tensors.items():
-        kind = types.get(name, tensor.type) if tensor.type in FLOATS or is_quantized(tensor.type) else tensor.type
+        holds_weights = tensor.type in (*FLOATS, NewerType.F8_E4M3) or is_quantized(tensor.type)
+        kind = types.get(name, tensor.type) if holds_weights else tensor.type
         tensors.append(PlannedTensor(name, tensor.shape, partial(_read, tensor, kind), kind))
     return tensors
 
 
-def is_quantized(kind: WeightType) -> bool:
-    return gguf.GGML_QUANT_SIZES[kind][0] > 1
+def is_quantized(kind: StoredType) -> bool:
+    return BLOCK_SIZES[kind][0] > 1
 
 
 def same_shards(file: GGUFFile) -> Split:
@@ -94,7 +96,7 @@ def same_shards(file: GGUFFile) -> Split:
     return Split(counts=tuple(counts))
 
 
-def _read(tensor: Tensor, kind: WeightType, part: slice) -> NDArray[Any]:
+def _read(tensor: Tensor, kind: StoredType, part: slice) -> NDArray[Any]:
     """Returns a copy, so that the file's pages can leave the resident set at once."""
     stored = tensor.data.reshape(*tensor.shape[:-1], -1)
     part = part if len(tensor.shape) > 1 else slice(None)

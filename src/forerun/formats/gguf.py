@@ -8,12 +8,13 @@ from pathlib import Path
 from typing import Any, TypeVar, overload
 
 import numpy as np
-from gguf import GGMLQuantizationType, dequantize
+from gguf import GGMLQuantizationType
 from numpy.typing import NDArray
 
 from forerun.errors import ModelError
 from forerun.formats.dialects import standardize
 from forerun.formats.gguf_header import Header, TensorEntry, read_header
+from forerun.formats.weight_types import StoredType, dequantize
 
 T = TypeVar("T")
 D = TypeVar("D")
@@ -21,7 +22,6 @@ D = TypeVar("D")
 _REQUIRED = object()
 _SAMPLE = 4096  # bytes; saved states depend on it
 _SHARD_NAME = re.compile(r"(.*)-\d{5}-of-\d{5}\.gguf")
-_PLAIN_TYPES = {"F64": "<f8", "I8": "i1", "I16": "<i2", "I32": "<i4", "I64": "<i8"}  # `dequantize` lacks these
 
 
 class Tensor:
@@ -29,7 +29,7 @@ class Tensor:
 
     def __init__(self, name: str, entry: TensorEntry, buffer: mmap.mmap, data_start: int) -> None:
         self.name = name
-        self.type: GGMLQuantizationType = entry.type
+        self.type: StoredType = entry.type
         self.shape: tuple[int, ...] = entry.shape
         self._buffer, self._start = buffer, data_start + entry.offset
         self.data: NDArray[np.uint8] = np.frombuffer(buffer, np.uint8)[self._start : self._start + entry.size]
@@ -51,10 +51,11 @@ class Tensor:
 
     def to_float(self, rows: slice = slice(None)) -> NDArray[np.float32]:
         """The values as float32, or some rows of a matrix. For an F32 tensor this is a read-only view of the file."""
-        if self.type.name in _PLAIN_TYPES or not self.data.size:
-            values = self.data.view(_PLAIN_TYPES.get(self.type.name, "u1")).reshape(self.shape or 1)
-            return values[rows].astype(np.float32)
+        if not self.data.size:
+            return np.empty(self.shape, np.float32)[rows]
         try:
+            if len(self.shape) < 2:
+                return dequantize(self.data, self.type)[rows]
             return dequantize(self.data.reshape(*self.shape[:-1], -1)[rows], self.type)
         except NotImplementedError:
             raise ModelError(f"tensor {self.name!r} has type {self.type.name}, which is not supported") from None

@@ -7,9 +7,10 @@ from mmap import mmap
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
-from gguf import GGML_QUANT_SIZES, GGUF_DEFAULT_ALIGNMENT, GGMLQuantizationType, GGUFValueType
+from gguf import GGUF_DEFAULT_ALIGNMENT, GGUFValueType
 
 from forerun.errors import ModelError
+from forerun.formats.weight_types import BLOCK_SIZES, BY_NUMBER, StoredType
 
 _MAX_DIMENSIONS = 4
 _MAX_NESTING = 8
@@ -49,7 +50,7 @@ T = TypeVar("T")
 class TensorEntry(NamedTuple):
     """Where a tensor lies. `shape` is in NumPy's order; `offset` counts from the start of the data section."""
 
-    type: GGMLQuantizationType
+    type: StoredType
     shape: tuple[int, ...]
     offset: int
     size: int
@@ -175,10 +176,10 @@ class _Reader:
         if math.prod(filter(None, shape)) > _MAX_EXTENT:  # NumPy minds the other axes of an empty array too
             raise ModelError(f"the shape {shape} is absurdly large")
         code = self.number("<I")
-        if code not in GGML_QUANT_SIZES:
+        if code not in BY_NUMBER:
             raise ModelError(f"unknown tensor type {code}")
-        kind, row = GGMLQuantizationType(code), shape[-1] if shape else 1
-        block, block_bytes = GGML_QUANT_SIZES[kind]
+        kind, row = BY_NUMBER[code], shape[-1] if shape else 1
+        block, block_bytes = BLOCK_SIZES[kind]
         if row % block:
             raise ModelError(f"its row length {row} is not a multiple of {block}, the block size of {kind.name}")
         return TensorEntry(kind, shape, self.number("<Q"), elements // block * block_bytes)

@@ -12,8 +12,9 @@ from numpy.typing import NDArray
 
 from forerun import _quantize
 from forerun.errors import ModelError
+from forerun.formats.weight_types import StoredType
 
-FLOATS: dict[WeightType, np.dtype[Any]] = {
+FLOATS: dict[StoredType, np.dtype[Any]] = {
     WeightType.F32: np.dtype(np.float32),
     WeightType.F16: np.dtype(np.float16),
     WeightType.BF16: np.dtype(np.uint16),  # NumPy has no such float
@@ -31,15 +32,16 @@ class Rows(NamedTuple):
 
     name: str
     values: NDArray[Any]
-    type: WeightType
+    type: StoredType
     importance: NDArray[np.float32] | None = None  # of each column
 
 
 def encode(rows: Rows) -> NDArray[np.uint8]:
     """The bytes, flat. Refuses values that the type cannot hold."""
-    name, values, kind, importance = rows
+    name, values, stored, importance = rows
     if values.dtype == np.uint8:
         return values.ravel()
+    kind = WeightType(stored)
     if kind in FLOATS or values.dtype not in _SOURCES:
         is_bf16 = values.dtype == FLOATS[WeightType.BF16]
         values = dequantize(values.view(np.uint8), WeightType.BF16) if is_bf16 else np.asarray(values, np.float32)

@@ -28,10 +28,10 @@ _WEIGHT = re.compile(r"weight(\.lora_[ab])?$")
 _EXACT = re.compile(
     r"_norm\.weight|ffn_gate_inp|position_embd|^token_types\.|ssm_conv1d|shortconv\.conv\.|altup|laurel"
     r"|per_layer_model_proj|attn_rel_b\.|time_mix_(first|[wva][012]|g[12]|decay_w[12]|lerp_fused)\."
-    r"|\.(rel_pos|patch_embd|patch_merger|input_projection)"
+    r"|\.(rel_pos|patch_embd|patch_merger|input_projection)|indexer\.[qk]_proj\."
 )
 _EMBEDDINGS = ("token_embd.weight", "per_layer_token_embd.weight")
-_VALUES = re.compile(r"attn_(v|qkv|kv_b)\.weight")
+_VALUES = re.compile(r"attn_(v|qkv|qkv_gate|kv_b)\.weight")
 
 
 @dataclass(frozen=True)

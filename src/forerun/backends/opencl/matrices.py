@@ -5,16 +5,16 @@ from dataclasses import dataclass
 from functools import partial
 
 import numpy as np
-from gguf import GGML_QUANT_SIZES
 from gguf import GGMLQuantizationType as Type
 from numpy.typing import NDArray
 
 from forerun.backends.opencl.device import Device, Source, Tuning, source
 from forerun.backends.opencl.launches import Grid, Memory, rounded
 from forerun.formats.gguf import Tensor
+from forerun.formats.weight_types import BLOCK_SIZES, StoredType
 
 # A block's fields, as runs of (bytes in a field, fields). Plain numbers are taken 32 to a block.
-FIELDS = {
+FIELDS: dict[StoredType, list[tuple[int, int]]] = {
     Type.F32: [(4, 32)],
     Type.F16: [(2, 32)],
     Type.BF16: [(2, 32)],
@@ -43,7 +43,7 @@ class Slab:
     memory: Memory
 
 
-def source_for(kind: Type) -> Source:
+def source_for(kind: StoredType) -> Source:
     values, size = _block(kind)
     return source("weights", "products", block_values=values, block_bytes=size, **{kind.name: 1})
 
@@ -73,8 +73,8 @@ def product_grid(tuning: Tuning, slab: Slab) -> Callable[[int], Grid]:
     return grid
 
 
-def _block(kind: Type) -> tuple[int, int]:
-    return max(GGML_QUANT_SIZES[kind][0], 32), sum(size * count for size, count in FIELDS[kind])
+def _block(kind: StoredType) -> tuple[int, int]:
+    return max(BLOCK_SIZES[kind][0], 32), sum(size * count for size, count in FIELDS[kind])
 
 
 def _pack(tensor: Tensor, outputs: range, row_bytes: int) -> NDArray[np.uint8]:
