@@ -18,6 +18,7 @@ using I16 = int16_t __attribute__((vector_size(4 * kLanes)));
 using U16 = uint16_t __attribute__((vector_size(4 * kLanes)));
 using I8 = int8_t __attribute__((vector_size(4 * kLanes)));
 using U8 = uint8_t __attribute__((vector_size(4 * kLanes)));
+using Shorts = uint16_t __attribute__((vector_size(2 * kLanes)));  // one for each lane
 
 struct TileShape {
     int vectors;  // of output columns

@@ -22,10 +22,8 @@ struct Float8 : Format {  // E4M3
     // Its bits make a half that is 256 times smaller, subnormals included. Only NaN carries into the top of the
     // exponent.
     INLINE static F32 value(Columns c) {
-        using Bytes = int8_t __attribute__((vector_size(kLanes)));
-        using Shorts = uint16_t __attribute__((vector_size(2 * kLanes)));
-        const Shorts moved = __builtin_convertvector(load<Bytes>(c.at(0, 1)), Shorts) << 7 & 0xbf80;
-        const Shorts halves = moved | ((moved + 0x80) & 0x4000);
+        const auto moved = load_bytes_as_shorts(c.at(0, 1)) << 7 & 0xbf80;
+        const auto halves = moved | ((moved + 0x80) & 0x4000);
         return load_halves(&halves) * 256.f;
     }
     static void to_float32(const uint8_t* packed, int blocks, uint8_t* out) {

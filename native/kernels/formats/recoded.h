@@ -21,9 +21,11 @@ INLINE void look_up_levels(const Table& grid, Levels& levels, auto index) {
     constexpr int kEntries = 256 / Table::kWidth;
     // Lane by lane through memory, since gathers are slow on many CPUs and missing on others.
     uint32_t entries[kEntries * kLanes];
-    UNROLL for (int e = 0; e < kEntries; ++e) store(entries + e * kLanes, index(e));
+    UNROLL for (int first = 0; first < kEntries; first += 16) {
+        UNROLL for (int e = first; e < first + 16; ++e) store(entries + e * kLanes, index(e));
+    }
     UNROLL for (uint32_t& entry : entries) entry = grid.entries[entry];
-    for (int e = 0; e < kEntries; ++e) {
+    UNROLL for (int e = 0; e < kEntries; ++e) {
         const U32 entry = load<U32>(entries + e * kLanes);
         if constexpr (Table::kWidth == 4) {
             levels[e] = entry;
@@ -46,11 +48,10 @@ INLINE U32 signs_of(U32 word) {
     return with_parity((word & 0x7f) | (word << 1 & 0x7f00) | (word << 2 & 0x7f0000) | (word << 3 & 0x7f000000));
 }
 
-// A byte holds five trits as the digits of a fraction of 256, so tripling it brings the next to the front. Here its
-// top bit is flipped, which tripling preserves, since x86 compares only signed bytes. Adds trit `place` to `bytes`.
+// A byte holds five trits as the digits of a fraction of 256, so tripling it brings the next to the front.
 INLINE U32 add_trits(U32 bytes, U32 fractions, int place) {
     UNROLL for (int i = 0; i < place; ++i) fractions = triple_bytes(fractions);
-    return count_above(count_above(bytes, fractions, 85 - 128), fractions, 170 - 128);
+    return add_leading_trits(bytes, fractions);
 }
 
 struct TQ1_0 : RecodedFile {
@@ -66,7 +67,7 @@ struct TQ1_0 : RecodedFile {
             const int run = word < 8 ? 8 : word < 12 ? 4 : 1, before = word / run * run;
             UNROLL for (int place = 0; place < 5; ++place) {
                 const int to = 5 * before + place * run + word - before;
-                if (to < 64) levels[to] = add_trits(U32{}, c.word(4 * word) ^ 0x80808080, place);
+                if (to < 64) levels[to] = add_trits(U32{}, c.word(4 * word) ^ kTritFlip, place);
             }
         }
     }
@@ -109,7 +110,9 @@ struct IQ1_M : Iq1File {
     }
     INLINE static U32 signs(Columns c, int) {
         U32 signs{};
-        UNROLL for (int e = 0; e < 32; ++e) signs |= c.field(32, 4, e) >> 3 << e;
+        UNROLL for (int word = 0; word < 4; ++word) {
+            UNROLL for (int i = 0; i < 8; ++i) signs |= c.field(32 + 4 * word, 4, i) >> 3 << (8 * word + i);
+        }
         return signs;
     }
     INLINE static U32 step(Columns c, int g) { return c.field(48, 16, g / 4) >> g % 4 * 3 & 7; }
@@ -253,13 +256,13 @@ struct Trits : Recoded<File, 52 + 4 * sign_words(File::kSignRun)> {
         Trits::recode_scales(file, to);
         Levels levels;
         File::levels(file, levels);
-        for (int word = 0; word < 13; ++word) {
+        UNROLL for (int word = 0; word < 13; ++word) {
             U32 numbers{};
             UNROLL for (int i = 0; i < 5; ++i) numbers += numbers + numbers + levels[smaller(5 * word + i, 63)];
             // Times 256 / 243, rounded up. 220 / 4096 is near enough to 13 / 243 for all five digits.
             const auto excess = [](U32 even) LAMBDA { return U32((U16(even & 0x00ff00ff) * 220 + 4095) >> 12); };
             const U32 fractions = numbers + excess(numbers) + (excess(numbers >> 8) << 8);
-            store(to + file.place(kTrits + 4 * word, 4), fractions ^ 0x80808080);
+            store(to + file.place(kTrits + 4 * word, 4), fractions ^ kTritFlip);
         }
         if constexpr (kRun > 0) {
             for (int word = 0; word < sign_words(kRun); ++word) {

@@ -10,6 +10,7 @@ INLINE F32 fma(F32 a, F32 b, F32 c) { return _mm256_fmadd_ps(a, b, c); }
 INLINE F32 load_halves(const void* from) { return _mm256_cvtph_ps(load<__m128i>(from)); }
 INLINE U32 load_shorts(const void* from) { return U32(_mm256_cvtepu16_epi32(load<__m128i>(from))); }
 INLINE I32 load_bytes(const void* from) { return I32(_mm256_cvtepi8_epi32(_mm_loadu_si64(from))); }
+INLINE Shorts load_bytes_as_shorts(const void* from) { return Shorts(_mm_cvtepi8_epi16(_mm_loadu_si64(from))); }
 INLINE void store_halves(void* to, F32 x) { store(to, _mm256_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT)); }
 
 INLINE void store_bytes(void* to, I32 x) {
@@ -28,11 +29,16 @@ INLINE U32 triple_bytes(U32 x) {
     return tripled;
 }
 
+inline constexpr uint32_t kTritFlip = 0x80808080;  // AVX2 compares only signed bytes
+
 // In assembly because GCC compares with some constants in two instructions.
-INLINE U32 count_above(U32 counts, U32 x, int8_t limit) {
-    U8 above;
-    asm("vpcmpgtb %2, %1, %0" : "=x"(above) : "x"(x), "x"(splat<I8>(limit)));
-    return U32(U8(counts) - above);
+INLINE U32 add_leading_trits(U32 bytes, U32 fractions) {
+    const auto above = [&](int8_t limit) LAMBDA {
+        U8 mask;
+        asm("vpcmpgtb %2, %1, %0" : "=x"(mask) : "x"(fractions), "x"(splat<I8>(limit)));
+        return mask;
+    };
+    return U32(U8(bytes) - above(85 - 128) - above(170 - 128));
 }
 
 #if FORERUN_DOT

@@ -9,6 +9,7 @@ INLINE F32 fma(F32 a, F32 b, F32 c) { return _mm512_fmadd_ps(a, b, c); }
 INLINE F32 load_halves(const void* from) { return _mm512_cvtph_ps(load<__m256i>(from)); }
 INLINE U32 load_shorts(const void* from) { return U32(_mm512_cvtepu16_epi32(load<__m256i>(from))); }
 INLINE I32 load_bytes(const void* from) { return I32(_mm512_cvtepi8_epi32(load<__m128i>(from))); }
+INLINE Shorts load_bytes_as_shorts(const void* from) { return Shorts(_mm256_cvtepi8_epi16(load<__m128i>(from))); }
 INLINE void store_halves(void* to, F32 x) { store(to, _mm512_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT)); }
 INLINE void store_bytes(void* to, I32 x) { store(to, _mm512_cvtepi32_epi8(__m512i(x))); }
 
@@ -23,9 +24,14 @@ INLINE U32 triple_bytes(U32 x) {
     return tripled;
 }
 
-INLINE U32 count_above(U32 counts, U32 x, int8_t limit) {
-    const __mmask64 above = _mm512_cmpgt_epi8_mask(__m512i(x), _mm512_set1_epi8(limit));
-    return U32(_mm512_mask_add_epi8(__m512i(counts), above, __m512i(counts), _mm512_set1_epi8(1)));
+inline constexpr uint32_t kTritFlip = 0;
+
+INLINE U32 add_leading_trits(U32 bytes, U32 fractions) {
+    const auto count = [&](__m512i sums, uint8_t limit) LAMBDA {
+        const __mmask64 above = _mm512_cmpgt_epu8_mask(__m512i(fractions), __m512i(splat<U8>(limit)));
+        return _mm512_mask_add_epi8(sums, above, sums, _mm512_set1_epi8(1));
+    };
+    return U32(count(count(__m512i(bytes), 85), 170));
 }
 
 #if FORERUN_DOT

@@ -10,6 +10,9 @@ INLINE F32 fma(F32 a, F32 b, F32 c) { return vfmaq_f32(c, a, b); }
 INLINE F32 load_halves(const void* from) { return vcvt_f32_f16(load<float16x4_t>(from)); }
 INLINE U32 load_shorts(const void* from) { return vmovl_u16(load<uint16x4_t>(from)); }
 INLINE I32 load_bytes(const void* from) { return vmovl_s16(vget_low_s16(vmovl_s8(vcreate_s8(load<uint32_t>(from))))); }
+INLINE Shorts load_bytes_as_shorts(const void* from) {
+    return Shorts(vget_low_s16(vmovl_s8(vcreate_s8(load<uint32_t>(from)))));
+}
 INLINE void store_halves(void* to, F32 x) { store(to, vcvt_f16_f32(x)); }
 
 INLINE void store_bytes(void* to, I32 x) {
@@ -19,8 +22,19 @@ INLINE void store_bytes(void* to, I32 x) {
 
 INLINE U32 look_up(const uint8_t* table, U32 indices) { return U32(vqtbl1q_u8(vld1q_u8(table), uint8x16_t(indices))); }
 
-INLINE U32 triple_bytes(U32 x) { return U32(U8(x) * 3); }
-INLINE U32 count_above(U32 counts, U32 x, int8_t limit) { return U32(I8(counts) - (I8(x) > limit)); }
+// In assembly because GCC multiplies by shifting and adding.
+INLINE U32 triple_bytes(U32 x) {
+    U32 tripled;
+    asm("mul %0.16b, %1.16b, %2.16b" : "=w"(tripled) : "w"(x), "w"(vdupq_n_u8(3)));
+    return tripled;
+}
+
+inline constexpr uint32_t kTritFlip = 0;
+
+INLINE U32 add_leading_trits(U32 bytes, U32 fractions) {
+    const uint8x16_t whole = uint8x16_t(fractions), three_quarters = vhaddq_u8(whole, vshrq_n_u8(whole, 1));
+    return U32(vsraq_n_u8(uint8x16_t(bytes), three_quarters, 6));
+}
 
 #if FORERUN_DOT
 template <bool Shared>

@@ -23,6 +23,8 @@ INLINE I32 load_bytes(const void* from) {
     return each_lane<I32>([&](int i) -> int32_t { return static_cast<const int8_t*>(from)[i]; });
 }
 
+INLINE Shorts load_bytes_as_shorts(const void* from) { return __builtin_convertvector(load_bytes(from), Shorts); }
+
 INLINE void store_bytes(void* to, I32 x) {
     for (int i = 0; i < kLanes; ++i) static_cast<int8_t*>(to)[i] = static_cast<int8_t>(x[i]);
 }
@@ -55,8 +57,12 @@ inline U32 look_up(const uint8_t* table, U32 indices) {
 
 INLINE U32 triple_bytes(U32 x) { return U32(U8(x) * 3); }
 
-// Adds 1 to each byte of `counts` where the signed byte of x is above the limit.
-INLINE U32 count_above(U32 counts, U32 x, int8_t limit) { return U32(I8(counts) - (I8(x) > limit)); }
+inline constexpr uint32_t kTritFlip = 0;  // bits that `fractions` come with flipped; tripling must preserve that
+
+// Adds 3 * fraction / 256, rounded down, to each byte.
+INLINE U32 add_leading_trits(U32 bytes, U32 fractions) {
+    return U32(U8(bytes) - U8(U8(fractions) > 85) - U8(U8(fractions) > 170));
+}
 
 // Multiplies bytes and adds neighbours. Unless Signed, the weights are below 128.
 template <bool Signed>

@@ -38,17 +38,20 @@ class Matrices:
         multiplied |= dict.fromkeys((op.weight, op.rows) for op in program.ops if isinstance(op, ExpertMatMul))
         parts = multiplied | dict.fromkeys(_whole(op.table) for op in program.ops if isinstance(op, Lookup))
         room = {None: _PACKED_SHARE * free_memory(), True: np.inf, False: 0}[repack]
+        # What packing adds must not take the page cache from weights that would otherwise all have stayed in memory.
+        spare = max(room - sum(_size(*part) for part in multiplied), 0)
 
         mapped_bytes = 0
         for tensor, rows in parts:
             if not has_kernels(tensor.type):
                 raise ModelError(f"tensor {tensor.name!r} has type {tensor.type.name}, which is not a type for weights")
-            size = tensor.data.size // tensor.shape[-2] * len(rows)
+            size = _size(tensor, rows)
+            packed = packed_size(tensor.type, size)
             wanted = (tensor, rows) in multiplied  # a table that is only looked up in stays on disk
-            pack = wanted and packed_size(tensor.type, size) <= room
+            pack = wanted and packed <= room and packed - size <= spare
             self._add(tensor, rows, pack=pack)
             if pack:
-                room -= packed_size(tensor.type, size)
+                room, spare = room - packed, spare - (packed - size)
             elif wanted:
                 mapped_bytes += size
         if mapped_bytes and repack is None:
@@ -72,3 +75,7 @@ class Matrices:
 
 def _whole(tensor: Tensor) -> tuple[Tensor, range]:
     return tensor, range(tensor.shape[0])
+
+
+def _size(tensor: Tensor, rows: range) -> int:
+    return tensor.data.size // tensor.shape[-2] * len(rows)
