@@ -15,6 +15,8 @@ def random_weights(kind, outputs, inputs, rng, limit=8):
     if block == 1 and kind != NewerType.F8_E4M3:
         return gguf.quantize(rng.normal(0, limit / 8, (outputs, inputs)).astype(np.float32), kind).view(np.uint8)
     blocks = rng.integers(256, size=(8192, size), dtype=np.uint8)
+    if kind == gguf.GGMLQuantizationType.NVFP4:  # its four scales are seldom all small by chance
+        blocks[:, :4] >>= rng.integers(5, size=(len(blocks), 1), dtype=np.uint8)
     with np.errstate(all="ignore"):
         largest = np.abs(dequantize(blocks, kind)).max(axis=1)
     tame = blocks[(largest > 0.01) & (largest < limit)]

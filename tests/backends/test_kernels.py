@@ -1,5 +1,7 @@
 """Every weight type, on every kernel set of this CPU, against NumPy's dequantisers."""
 
+from itertools import cycle
+
 import numpy as np
 import pytest
 from gguf import GGMLQuantizationType as Type
@@ -138,6 +140,18 @@ def test_experts_run_in_any_type_packed_or_mapped(tiny, tmp_path, monkeypatch, k
     assert len(packed) == 3
     assert np.abs(logits - expected).max() < 0.06 * np.abs(expected).max()
     assert np.array_equal(LLM(mixed, repack=False).logits(tokens[:3]), logits[:3])
+
+
+@pytest.mark.slow
+def test_llama_cpp_gets_our_logits_from_a_mix_of_the_smallest_types(llama_cpp, tiny, tmp_path):
+    source, rng = tiny("llama", "F32", hidden_size=256, intermediate_size=256), np.random.default_rng(7)
+    shapes = {name: t.shape for name, t in GGUFFile(source).tensors.items() if "blk" in name and len(t.shape) == 2}
+    kinds = cycle(kind for kind in TYPES if kind.name.startswith(("IQ1", "IQ2", "IQ3", "TQ", "Q1", "NV")))
+    tensors = {name: (random_weights(kind := next(kinds), *shape, rng, 0.15), kind) for name, shape in shapes.items()}
+    path, text = edited(source, tmp_path / "mixed.gguf", tensors=tensors), "the quick brown fox"
+    llama_cpp("debug", "-m", path, "-p", text, "-t", 1, "--no-warmup", "--save-logits", "--logits-output-dir", tmp_path)
+    theirs, llm = np.fromfile(tmp_path / "llamacpp-mixed.bin", np.float32), LLM(path)
+    assert np.abs(llm.logits(llm.tokenize(text))[-1] - theirs).max() < 0.04 * np.abs(theirs).max()
 
 
 def test_weights_of_a_type_for_integers_are_refused(tiny, tmp_path):

@@ -13,6 +13,7 @@ from forerun.backends.machine import usable_cores
 from forerun.backends.resources import RESOURCES
 from forerun.backends.sizing import DeviceLayers, plan_cache
 from forerun.errors import InputError
+from forerun.formats.gguf import Tensor
 from forerun.graph import ops
 from forerun.graph.backend import BackendOptions, Outputs
 from forerun.graph.batch import Batch, Span
@@ -23,6 +24,8 @@ from forerun.graph.prompt import EMBEDDED
 _PROMPT_ROWS = 32  # a larger step is bound by arithmetic, not by memory
 # Raise it with any change to the bits or the layout of a page or slot, so that saved states are recomputed.
 _REVISION = 1
+# Older states of that revision ran these types as Q8_0, with other bits. The next revision needs no such list.
+_REVISED_TYPES = {"IQ1_S", "IQ1_M", "IQ2_XXS", "IQ2_XS", "IQ2_S", "IQ3_XXS", "IQ3_S", "TQ1_0", "TQ2_0", "NVFP4"}
 _EMPTY = np.empty(0, np.float32)
 
 
@@ -32,6 +35,8 @@ class CpuBackend:
         self.kernel_set = os.environ.get("FORERUN_ISA", "").strip().lower() or _native.kernel_sets()[-1]
         self.threads = options.threads or usable_cores()
         self.arithmetic = f"cpu {_REVISION} {options.key_type} {options.value_type}"
+        types = {value.type.name for op in program.ops for value in vars(op).values() if isinstance(value, Tensor)}
+        self.arithmetic += "".join(f" {name}" for name in sorted(types & _REVISED_TYPES))
         self._batch_threads = options.batch_threads or self.threads
         self._program = program
         try:
