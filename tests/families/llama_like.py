@@ -8,6 +8,8 @@ MIXTURE = {"num_local_experts": 4, "num_experts_per_tok": 2}
 # Granite 4 without Mamba layers. llama.cpp's converter knows only their real configs' word for attention.
 GRANITE4 = {"layer_types": ["full_attention"] * 2, "position_embedding_type": "rope", "mamba_n_heads": 4}
 GRANITE4 |= {"num_local_experts": 0, "num_experts_per_tok": 0, "shared_intermediate_size": 96}
+MINISTRAL = YARN | {"mscale": 1.0, "mscale_all_dim": 1.0, "llama_4_scaling_beta": 0.4}
+MINISTRAL |= {"factor": 16.0, "original_max_position_embeddings": 32}
 
 
 def olmo_ropes(full, local_base):
@@ -41,5 +43,10 @@ FAMILIES = {
             "irregular windows": {"layer_types": ["full_attention", "sliding_attention"] * 2},
             "two bases": {"rope_parameters": olmo_ropes(YARN, 300.0)},
         },
+    ),
+    "ministral3": Family(
+        "ministral3",
+        {"head_dim": 32, "pad_token_id": 0, "rope_parameters": MINISTRAL},
+        {"unequal scales": {"rope_parameters": MINISTRAL | {"mscale": 0.7, "mscale_all_dim": 1.3}}},
     ),
 }

@@ -2,7 +2,7 @@
 
 from functools import cached_property
 
-from forerun.formats.dialects import supply_defaults
+from forerun.formats.dialects import rename_architecture, supply_defaults
 from forerun.formats.gguf import GGUFFile
 from forerun.graph.ops import Op, Rotation
 from forerun.models.blocks import Architecture, Block
@@ -36,7 +36,12 @@ class Olmo2(Architecture):
     window_period = 4
 
     @staticmethod
+    def is_relative(file: GGUFFile) -> bool:
+        return file.get("general.architecture", str, "") == "olmo3"  # Ollama's name
+
+    @staticmethod
     def standardize(file: GGUFFile) -> None:
+        rename_architecture(file, "olmo2")
         if "olmo2.attention.sliding_window" in file.metadata:
             supply_defaults(file, {"rope.freq_base_swa": file.get("olmo2.rope.freq_base", float, 1e4)})
 
