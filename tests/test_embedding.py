@@ -13,9 +13,9 @@ from tests.checkpoints import TEXT
 TEXTS = [(TEXT * 4)[start : start + length] for start, length in enumerate([5, 700, 31, 64, 1, 333, 90] * 3)]
 
 
-@pytest.fixture(params=["bert", "nomic", "llama", "qwen35"])
+@pytest.fixture(params=["bert", "nomic", "modern-bert", "gemma-embedding", "llama", "qwen35"])
 def model(request, encoder, tiny):
-    return (encoder if request.param in ("bert", "nomic") else tiny)(request.param)
+    return (tiny if request.param in ("llama", "qwen35") else encoder)(request.param)
 
 
 @pytest.mark.parametrize("pooling", ["mean", "last"])
@@ -29,6 +29,15 @@ def test_a_vector_does_not_depend_on_how_it_is_run(model, pooling, monkeypatch):
     for kernel_set in _native.kernel_sets():
         monkeypatch.setenv("FORERUN_ISA", kernel_set)
         assert LLM(model).embed(TEXTS[:4], pooling=pooling).tobytes() == alone[:4].tobytes()
+
+
+@pytest.mark.parametrize("family", ["bert-ranker", "modern-bert-ranker"])
+def test_a_score_does_not_depend_on_how_it_is_run(encoder, family, monkeypatch):
+    llm = LLM(encoder(family), threads=1)
+    alone = [llm.rerank("the river", [text])[0] for text in TEXTS]
+    for kernel_set in _native.kernel_sets():
+        monkeypatch.setenv("FORERUN_ISA", kernel_set)
+        assert list(LLM(encoder(family), threads=3).rerank("the river", TEXTS)) == alone
 
 
 @pytest.mark.slow

@@ -12,6 +12,7 @@ from forerun.engine.embedding import EmbeddingInput, EmbeddingTask
 from forerun.errors import ContextOverflowError, InputError, naming
 from forerun.graph.ops import Floats
 from forerun.graph.program import HIDDEN, LOGITS
+from forerun.models.encoder import PROJECTED
 from forerun.runtime import Runtime
 
 POOLINGS = "none", "mean", "cls", "last", "rank"  # in the order of their numbers in a file
@@ -35,7 +36,7 @@ class Embedder:
     @property
     def can_rank(self) -> bool:
         program = self._runtime.program
-        return program.encodes and program.has_head
+        return program.encodes and program.has_head and PROJECTED not in program.outputs
 
     def inputs(self, texts: Sequence[Any], field: str, *, truncate: bool = False) -> list[EmbeddingInput]:
         """Each of `texts` is a list of ids, or a string in which a control token's spelling stays text."""
@@ -91,7 +92,8 @@ class Embedder:
         """A vector for each input, or a matrix without pooling. None comes between two steps, where work can stop."""
         if not isinstance(norm, Integral) or not -1 <= norm <= HIGHEST_NORM:
             raise InputError(f"the norm must be a whole number from -1 to {HIGHEST_NORM}, not {norm!r:.40}")
-        for rows in self._evaluate(inputs, HIDDEN):
+        projected = self.pooling != "none" and PROJECTED in self._runtime.program.outputs
+        for rows in self._evaluate(inputs, LOGITS if projected else HIDDEN):
             yield rows if rows is None else normalized(rows if self.pooling == "none" else rows.mean(axis=0), norm)
 
     def scores(self, inputs: Sequence[EmbeddingInput]) -> Iterator[float | None]:

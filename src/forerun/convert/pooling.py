@@ -17,16 +17,11 @@ _DENSE_FILES = ("config.json", "model.safetensors")
 def module_files(folder: Path) -> list[str]:
     """The names, within the folder, of what the modules after the model need."""
     dense = [f"{path}/{name}" for path in _paths(folder, "Dense") for name in _DENSE_FILES]
-    return [*filter(None, [pooling_file(folder)]), *dense]
-
-
-def pooling_file(folder: Path) -> str | None:
-    """The name, within the folder, of the pooling module's settings."""
-    return next((f"{path}/config.json" for path in _paths(folder, "Pooling")), None)
+    return [*filter(None, [_pooling_file(folder)]), *dense]
 
 
 def read_pooling(folder: Path) -> PoolingType | None:
-    if not (name := pooling_file(folder)):
+    if not (name := _pooling_file(folder)):
         return None
     settings = read_json(_present(folder, name))
     flags = (key for key, value in settings.items() if key.startswith("pooling_mode_") and value)
@@ -49,6 +44,11 @@ def read_dense_layers(folder: Path) -> list[LazyTensor]:
         weights.check("linear.weight")
         layers.append(stored(weights, "linear.weight"))
     return layers
+
+
+def _pooling_file(folder: Path) -> str | None:
+    """The name, within the folder, of the pooling module's settings."""
+    return next((f"{path}/config.json" for path in _paths(folder, "Pooling")), None)
 
 
 def _paths(folder: Path, wanted: str) -> list[str]:
