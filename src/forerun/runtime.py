@@ -37,6 +37,7 @@ if TYPE_CHECKING:
 _log = logging.getLogger(__name__)
 
 _DRAFT_SHARE = 0.25  # a draft model's KV pool takes a quarter of the cap
+_LONGEST_STEP = 65536  # the native executor's limit, in tokens
 
 ModelName = str | os.PathLike[str]
 
@@ -65,7 +66,8 @@ class TracedModel:
         # An encoder-decoder model's context holds the encoder's text, and then the decoder's.
         texts = 2 if self.program.source else 1
         self.trained_context = texts * self.architecture.context_length
-        self.n_ctx = n_ctx or min(texts * self.architecture.default_context, positions)
+        longest = _LONGEST_STEP if self.program.encodes else sys.maxsize  # such a model reads its input in one step
+        self.n_ctx = n_ctx or min(texts * self.architecture.default_context, positions, longest)
 
     def vision(self, options: BackendOptions, media: MediaOptions) -> "Vision | None":
         """A projector that the user has named must work. One that only came with the model may fail."""

@@ -8,6 +8,7 @@ from forerun.backends.sizing import sequence_bytes
 from forerun.drafting.options import DraftOptions
 from forerun.formats.gguf import GGUFFile
 from forerun.graph.backend import BackendOptions
+from forerun.models.adjustments import Adjustments
 from forerun.runtime import Runtime
 
 
@@ -93,8 +94,13 @@ def test_the_answer_depends_on_free_memory(forerun, tiny, monkeypatch):
     answers = {
         needed["total"]: "yes\n",
         needed["total"] - 1: "yes, but free memory holds only a shorter context",
-        needed["total"] - needed["kv_cache"] - 1: "yes, but slowly",
+        needed["weights"]: "yes, but slowly",
     }
     for free, answer in answers.items():
         monkeypatch.setattr("forerun.cli.requirements.free_memory", lambda free=free: free)
         assert forerun("inspect", tiny()).stdout.startswith(f"* Runs here: {answer}")
+
+
+def test_an_encoders_default_context_is_at_most_one_step(tiny):
+    keys = {"llama.attention.causal": False, "llama.context_length": 262144}
+    assert Runtime(tiny(), BackendOptions(), DraftOptions("off"), Adjustments(metadata=keys)).n_ctx == 65536

@@ -1,10 +1,13 @@
 """`forerun inspect` of a model that is not here yet says what it would say afterwards, and fetches no weights."""
 
 import json
+from pathlib import Path
 
 import pytest
 
+from forerun.formats.gguf_header import read_header
 from forerun.hub import resolve
+from forerun.hub.headers import HeaderFile
 from tests.hub.files import stored
 from tests.vision_checkpoints import make_sighted
 
@@ -45,3 +48,12 @@ def test_a_repository_that_cannot_run_is_still_described(hub, ready, forerun):
     result = forerun("inspect", "org/repo")
     assert result.stdout.startswith("* Runs here: no: org/repo/m.gguf: unknown architecture 'novel'")
     assert (result.returncode, "token_embd.weight" in result.stdout, hub.downloads) == (0, True, [])
+
+
+def test_a_header_may_describe_far_more_than_this_machine_holds(ready):
+    header = read_header(ready.model("m"))
+    table = header.tensors["token_embd.weight"]
+    rows = {"per_layer.weight": table._replace(shape=(1 << 32, 64), size=68 << 32)}
+    file = HeaderFile([Path("m.gguf")], [header._replace(tensors=header.tensors | rows)])
+    assert file.tensors["per_layer.weight"].data.size == 68 << 32
+    assert file.tensors["per_layer.weight"].to_float().shape == (1 << 32, 64)

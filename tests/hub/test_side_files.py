@@ -91,6 +91,7 @@ def test_a_lone_side_file_can_be_tokenized_but_not_run(publish, ready, hub, fore
         ({"tokenizer.ggml.model": "novel"}, {}, "novel"),
         ({}, {"blk.0.novel.weight": MATRIX}, "blk.0.novel.weight"),
         ({}, {"blk.1.ffn_up.weight": None}, "blk.1.ffn_up.weight is missing"),
+        ({}, {"blk.0.attn_output.weight": np.zeros((64, 64), np.int16)}, "I16"),
     ],
 )
 def test_what_cannot_run_is_refused_from_its_header(hub, cache, ready, forerun, shards, keys, tensors, message):

@@ -61,10 +61,10 @@ def requirements(found: Located, options: BackendOptions) -> Requirements:
 
 
 def _answer(memory: Memory) -> str:
-    """The KV cache takes memory only as it fills, and weights that do not fit are read from the file."""
+    """The KV cache and activations take memory only as they fill. Weights that do not fit are read from the file."""
     if memory.total <= memory.free:
         return "yes"
-    if memory.weights + memory.other <= memory.free:
+    if memory.weights + _PROCESS_BYTES <= memory.free:
         return "yes, but free memory holds only a shorter context"
     return "yes, but slowly: the weights do not fit in free memory, and are read from the file"
 

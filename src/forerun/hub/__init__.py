@@ -1,6 +1,7 @@
 """From a model's name to a local GGUF file. What only a download or a conversion needs is imported when one starts."""
 
 import os
+from collections.abc import Callable
 from pathlib import Path
 
 from forerun.errors import ModelError
@@ -22,47 +23,42 @@ def locate(name: str | os.PathLike[str], check: Check | None = None) -> Located:
 
     Repositories are downloaded and safetensors are converted, once. `check` sees the headers before a download.
     """
-    source, quant = _parse(name)
-    if isinstance(source, Path):
-        return folders.locate(source, quant)
-    if isinstance(source, Located):
-        return source
-    with naming_errors(source.repository):
-        if found := source.find():
-            return found
 
+    def fetch(disk: OnDisk) -> Located:
         from forerun.hub import sources
 
-        return sources.fetch(source, check)
+        return sources.fetch(disk, check)
+
+    return _find(name, folders.locate, fetch)
 
 
 def preview(name: str | os.PathLike[str]) -> Located:
     """Like `locate`, but of a model that is not here yet it gives only the headers, and stores nothing."""
-    source, quant = _parse(name)
-    if isinstance(source, Path):
-        return folders.preview(source, quant)
-    if isinstance(source, Located):
-        return source
-    with naming_errors(source.repository):
-        if found := source.find():
-            return found
 
+    def peek(disk: OnDisk) -> Located:
         from forerun.hub import sources
 
-        return sources.preview(source) or sources.fetch(source, None)
+        return sources.preview(disk) or sources.fetch(disk, None)
+
+    return _find(name, folders.preview, peek)
 
 
-def _parse(name: str | os.PathLike[str]) -> tuple[Located | Path | OnDisk, str | None]:
-    """A file, a folder or a repository."""
+def _find(
+    name: str | os.PathLike[str],
+    in_folder: Callable[[Path, str | None], Located],
+    on_hub: Callable[[OnDisk], Located],
+) -> Located:
     if not isinstance(name, str | os.PathLike):
         raise ModelError(f"a model's name must be a string or a path, not {name!r:.40}")
     if (path := local_path(name)).is_file():
-        return Located(path), None
+        return Located(path)
     source, quant = parse_name(text := os.fspath(name))
     if isinstance(source, str):
-        return OnDisk(source, quant, only_hub=has_hub_address(text)), quant
+        with naming_errors(source):
+            disk = OnDisk(source, quant, only_hub=has_hub_address(text))
+            return disk.find() or on_hub(disk)
     if source.is_dir():
-        return source, quant
+        return in_folder(source, quant)
     if found := ollama.find(text):
-        return found, None
+        return found
     raise ModelError(f"{source} is not a folder") if source.exists() else missing(text)
