@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from forerun.backends.cpu import CpuBackend
 from forerun.backends.sizing import sequence_bytes
+from forerun.backends.weights import has_kernels, packed_size
 from forerun.formats.gguf import Tensor
 from forerun.graph.backend import BackendOptions
 from forerun.graph.layout import PAGE_TOKENS, CacheLayout
@@ -43,8 +44,9 @@ def footprint(program: Program, options: BackendOptions, n_ctx: int) -> Footprin
 
 
 def weight_bytes(program: Program) -> int:
-    """A table that is only looked up in stays on disk."""
-    return sum(tensor.data.size for tensor in set(_multiplied(program)))
+    """Once they are packed. A table that is only looked up in stays on disk."""
+    tensors = set(_multiplied(program))
+    return sum(packed_size(one.type, one.data.size) if has_kernels(one.type) else one.data.size for one in tensors)
 
 
 def _multiplied(program: Program) -> Iterator[Tensor]:
