@@ -48,7 +48,7 @@ def _digest(values: Iterable[object]) -> bytes:
                 digest.update(_digest(vars(value).values()))
             case np.ndarray():
                 digest.update(value.tobytes())
-            case Op():
+            case Op() | [Op(), *_]:
                 pass
             case _:
                 digest.update(f"{value}\0".encode(errors="surrogateescape"))
