@@ -152,4 +152,4 @@ def _describe(source: ModelPlan, recipe: Recipe | None, split: Split, outfile: P
         part = f", shard {number} of {len(shards)}" if len(shards) > 1 else ""
         print(f"{outfile}{part}: {len(shard)} tensors, {sum(tensor.size for tensor in shard):,} bytes")
         for tensor in shard:
-            print(f"  {tensor.name:<40} {WeightType(tensor.type or 0).name:<7} {list(tensor.shape)}")
+            print(f"  {tensor.name:<40} {(tensor.type or WeightType.F32).name:<7} {list(tensor.shape)}")

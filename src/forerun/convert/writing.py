@@ -19,6 +19,7 @@ from rich.progress import Progress
 from forerun.backends.machine import usable_cores
 from forerun.errors import InputError
 from forerun.formats.atomic import check_output, replacing
+from forerun.formats.weight_types import BLOCK_SIZES, StoredType
 from forerun.quantize.encoding import Rows, encode_all
 from forerun.quantize.recipes import Recipe, choose_types, parse_outtype
 
@@ -35,13 +36,13 @@ class PlannedTensor:
     name: str
     shape: tuple[int, ...]
     read: Callable[[slice], NDArray[Any]]
-    type: WeightType | None = None  # None leaves the choice to the recipe
+    type: StoredType | None = None  # None leaves the choice to the recipe
 
     @property
     def size(self) -> int:
         """In bytes, once the type is known."""
         assert self.type is not None
-        block, block_bytes = gguf.GGML_QUANT_SIZES[self.type]
+        block, block_bytes = BLOCK_SIZES[self.type]
         return math.prod(self.shape) // block * block_bytes
 
 
@@ -148,7 +149,8 @@ def _shard_header(first: gguf.GGUFWriter, index: int, count: int, tensors: int) 
 
 def write_header(writer: gguf.GGUFWriter, path: Path, tensors: Sequence[PlannedTensor]) -> None:
     for tensor in tensors:
-        writer.add_tensor_info(tensor.name, tensor.shape, np.dtype(np.float32), tensor.size, raw_dtype=tensor.type)
+        kind: Any = tensor.type  # the writer only stores its number, so it takes types that are newer than it
+        writer.add_tensor_info(tensor.name, tensor.shape, np.dtype(np.float32), tensor.size, raw_dtype=kind)
     with closing(writer):
         writer.write_header_to_file(path)
         writer.write_kv_data_to_file()
