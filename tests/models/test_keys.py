@@ -85,6 +85,10 @@ def test_a_t5_layer_with_its_own_distance_biases_uses_them(encoder, tmp_path):
     assert first_token("a.gguf", None) == first_token("b.gguf", shared) != first_token("c.gguf", -9 * shared)
 
 
+def test_a_gemma4_without_a_cap_says_so_to_llama_cpp(tiny):
+    assert GGUFFile(tiny("gemma4", "F32", final_logit_softcapping=None)).metadata["gemma4.final_logit_softcapping"] == 0
+
+
 def test_windowed_layers_take_their_own_rope_base(tiny, tmp_path):
     base = tiny("gemma2", "F32")
     windowed = {"gemma2.attention.sliding_window_pattern": [True, True]}

@@ -73,6 +73,7 @@ class Gemma4Checkpoint(Gemma3Checkpoint):
         return {
             **metadata,
             **counts,
+            "final_logit_softcapping": metadata.get("final_logit_softcapping", 0.0),  # llama.cpp's default is 30
             **dict.fromkeys(sizes, self._window_head_size),
             "attention.sliding_window": settings.count("sliding_window"),
             "attention.sliding_window_pattern": self._windowed,
