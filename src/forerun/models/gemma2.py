@@ -46,7 +46,7 @@ class Gemma2Checkpoint(Checkpoint):
 
 
 class Gemma2(Architecture):
-    checkpoint = Gemma2Checkpoint
+    checkpoint: ClassVar[type[Checkpoint]] = Gemma2Checkpoint
     activation = Function("gelu")
     window_period = 2
     largest_layers = 46  # of the 27B model, whose scale differs and is not in llama.cpp's files

@@ -6,6 +6,7 @@ from forerun.formats.dialects import rename_key, supply_defaults
 from forerun.formats.gguf import GGUFFile
 from forerun.graph.ops import Rotation
 from forerun.models.blocks import Block
+from forerun.models.checkpoint import Checkpoint
 from forerun.models.gemma2 import GEMMA_DEFAULTS, Gemma2, Gemma2Checkpoint
 from forerun.models.rope import window_rotation
 from forerun.models.rope_settings import rope_settings
@@ -34,7 +35,7 @@ class Gemma3Checkpoint(Gemma2Checkpoint):
 
 
 class Gemma3(Gemma2):
-    checkpoint = Gemma3Checkpoint
+    checkpoint: ClassVar[type[Checkpoint]] = Gemma3Checkpoint
     head_norms = True
     window_period = 6
     largest_layers = 62

@@ -2,6 +2,7 @@
 
 import math
 from functools import cached_property
+from typing import ClassVar
 
 import numpy as np
 
@@ -10,12 +11,13 @@ from forerun.formats.gguf import GGUFFile
 from forerun.graph import ops
 from forerun.graph.ops import Op
 from forerun.models.blocks import Block
+from forerun.models.checkpoint import Checkpoint
 from forerun.models.gemma3 import Gemma3
 from forerun.models.gemma4_checkpoint import Gemma4Checkpoint
 
 
 class Gemma4(Gemma3):
-    checkpoint = Gemma4Checkpoint
+    checkpoint: ClassVar[type[Checkpoint]] = Gemma4Checkpoint
     attention_scale = 1.0
     looks_ahead_only_in_windows = True
     harmless_keys = ("attention.scale",)  # from a setting of Gemma 3 that a config may keep, and the model does not use
