@@ -12,17 +12,22 @@ from safetensors.numpy import load_file, save_file
 from forerun import LLM, ModelError
 from forerun.convert.projector import read_projector
 from tests.prompts import prompt_of
-from tests.vision_checkpoints import FAMILIES, IMAGE, asking, convert_both, make_sighted, picture
+from tests.vision_checkpoints import FAMILIES, IMAGE, LATER_MARKUP, asking, convert_both, make_sighted, picture
 
 EXACT = {"cache_type_k": "f32", "cache_type_v": "f32", "draft": "off"}
+BREAK = IMAGE + LATER_MARKUP.index("[IMG_BREAK]")
+PRODUCTS = "fc2.weight", "down_proj.weight", "down_proj.linear.weight", "patch_dense.weight"
 
 
 def their_logits(model, ids, pixels):
     ids = torch.tensor([ids])
-    pixels = {name: value for name, value in pixels.items() if name.startswith(("pixel", "image_grid"))}
-    kinds = {"gemma3": "token_type_ids"} | dict.fromkeys(["idefics3", "llava"])
+    pixels = {name: value for name, value in pixels.items() if name.startswith(("pixel", "image_"))}
+    kinds = {"gemma3": "token_type_ids"} | dict.fromkeys(["idefics3", "llava", "mistral3"])
     if name := kinds.get(model.config.model_type, "mm_token_type_ids"):
         pixels[name] = (ids == IMAGE).int()
+    if model.config.model_type == "gemma4_unified":  # generate() has Gemma 4's masks, and forward() has Gemma 3's
+        rows = torch.zeros(*ids.shape, 1)
+        pixels["attention_mask"] = model.create_masks_for_generate(model.config, rows, None, None, None, pixels[name])
     with torch.no_grad():
         return model(input_ids=ids, **pixels).logits[0].numpy()
 
@@ -38,6 +43,10 @@ def test_two_images_of_different_shapes(tmp_path, family, sampled):
     out = llm.chat(messages, max_tokens=6, ignore_eos=True, logit_bias={IMAGE: False}, seed=1)
     ids = [IMAGE if token < 0 else token for token in prompt_of(llm, messages)] + out.tokens[:-1]
     pixels = processor([images] if family == "smolvlm" else images, return_tensors="pt")
+    if "image_sizes" in pixels:  # Mistral's breaks are tokens there, and rows of the picture here
+        rows, columns = (torch.as_tensor(pixels["image_sizes"]) // processor.patch_size).T.tolist()
+        cells = iter([at % (c + 1) == c for r, c in zip(rows, columns, strict=True) for at in range(r * (c + 1) - 1)])
+        ids = [BREAK if token == IMAGE and next(cells) else token for token in ids]
     expected = their_logits(model, ids, pixels)[-6:]
     ours = np.frombuffer(b"".join(sampled), np.float32).reshape(expected.shape)
     assert np.abs(ours - expected).max() < 1e-4 * np.abs(expected).max()
@@ -47,7 +56,7 @@ def test_two_images_of_different_shapes(tmp_path, family, sampled):
 def test_a_faulty_checkpoint_names_its_tensor(tmp_path, family):
     make_sighted(tmp_path, family)
     tensors = load_file(tmp_path / "model.safetensors")
-    name = next(name for name in tensors if "vis" in name and name.endswith(("fc2.weight", "down_proj.weight")))
+    name = next(name for name in tensors if "vis" in name and name.endswith(PRODUCTS))
     for changed, cause in (
         ({key: value for key, value in tensors.items() if key != name}, "lacks the vision encoder's tensor"),
         (tensors | {name: tensors[name][:, 1:].copy()}, f"{name} has shape"),

@@ -14,7 +14,16 @@ from forerun import LLM
 from tests.vision_checkpoints import asking, convert_both, make_sighted, picture, saved
 
 IMAGE = picture(3, 3).resize((64, 48))  # needs no scaling, which the two do differently
-FLAGS = "-t 1 -ctk f32 -ctv f32 -fa off --no-warmup"
+FULL = picture(3, 3).resize((120, 84))  # the same for Gemma 4, whose budget it fills
+FLAGS = "-t 1 -ctk f32 -ctv f32 -fa off --no-warmup --image-min-tokens 8"
+# For the others, it departs from transformers, or lacks the family.
+IN_BUILD_9222 = ["qwen2vl", "qwen3vl", "pixtral", "mistral3"]
+IN_NEWER_BUILDS = ["qwen3vlmoe", "gemma4-small", "gemma4", "gemma4-unified"]
+IN_THE_TOOLS = IN_BUILD_9222 + IN_NEWER_BUILDS * bool(os.environ.get("LLAMA_CPP_NEWER"))
+FURTHER = {
+    "gemma4-small": {"hidden_size": 1536},  # by which llama.cpp knows that its cells see only backwards
+    "gemma4": {"further_vision": {"num_key_value_heads": 4}},  # its converter does not record that there are fewer
+}
 THEIR_CONVERTER = """
 import json, sys
 from pathlib import Path
@@ -27,22 +36,23 @@ for folder in map(Path, sys.argv[2:]):
 
 
 def converted(folder, family):
-    make_sighted(folder, family)
+    make_sighted(folder, family, **FURTHER.get(family, {}))
     convert_both(folder, "F32")
     return folder
 
 
 @pytest.mark.usefixtures("llama_cpp")
-@pytest.mark.parametrize("family", ["qwen2vl", "qwen3vl"])  # for the others, build 9222 departs from transformers
+@pytest.mark.parametrize("family", IN_THE_TOOLS)
 def test_llama_cpp_sees_what_we_do_through_our_file(tmp_path, family, monkeypatch, sampled):
     model, projector = converted(tmp_path, family) / "model.gguf", tmp_path / "mmproj.gguf"
     template, text = "{{ messages[0].content }}", "Once upon<__media__>a time"
-    LLM(model, mmproj=projector, chat_template=template).chat(asking("Once upon", IMAGE, "a time"), max_tokens=1)
+    image = FULL if family.startswith("gemma4") else IMAGE
+    LLM(model, mmproj=projector, chat_template=template).chat(asking("Once upon", image, "a time"), max_tokens=1)
     ours = np.frombuffer(sampled[0], np.float32)
 
     monkeypatch.setenv("LLAMA_MEDIA_MARKER", "<__media__>")
     server = shutil.which("llama-server", path=os.environ.get("LLAMA_CPP_BIN"))
-    prompt = {"prompt_string": text, "multimodal_data": [base64.b64encode(saved(IMAGE)).decode()]}
+    prompt = {"prompt_string": text, "multimodal_data": [base64.b64encode(saved(image)).decode()]}
     with serving(server, "-m", model, "--mmproj", projector, "-c", 512, *FLAGS.split()) as (client, _):
         body = {"prompt": prompt, "n_predict": 1, "n_probs": 20, "grammar": 'root ::= "a"'}
         theirs = client.post("/completion", json=body).json()["completion_probabilities"][0]["top_logprobs"]
@@ -51,9 +61,12 @@ def test_llama_cpp_sees_what_we_do_through_our_file(tmp_path, family, monkeypatc
 
 
 def test_the_projectors_of_its_converter_give_what_ours_do(llama_cpp_source, tmp_path_factory, sampled):
-    folders = [converted(tmp_path_factory.mktemp(name), name) for name in ("smolvlm", "qwen2vl", "qwen3vl", "qwen35")]
+    names = ["smolvlm", "qwen35", *IN_BUILD_9222, *IN_NEWER_BUILDS]
+    folders = [converted(tmp_path_factory.mktemp(name), name) for name in names]
     subprocess.run([sys.executable, "-c", THEIR_CONVERTER, llama_cpp_source, *folders], check=True)
     for folder in folders:
+        options = {"image_max_tokens": 70} if "gemma4" in folder.name else {}  # its files do not record the budget
         for name in "mmproj.gguf", "theirs.gguf":
-            LLM(folder / "model.gguf", mmproj=folder / name).chat(asking(IMAGE, "a time"), max_tokens=1)
-        np.testing.assert_allclose(*(np.frombuffer(row, np.float32) for row in sampled[-2:]), atol=1e-3)
+            LLM(folder / "model.gguf", mmproj=folder / name, **options).chat(asking(IMAGE, "a time"), max_tokens=1)
+        ours, theirs = (np.frombuffer(row, np.float32) for row in sampled[-2:])
+        np.testing.assert_allclose(theirs, ours, atol=1e-3, err_msg=folder.name)

@@ -1,7 +1,6 @@
 """Turns pictures into chunks of a prompt, and encodes those when the engine comes to them."""
 
 import logging
-import math
 import re
 import sys
 from collections.abc import Sequence
@@ -16,7 +15,7 @@ from forerun.errors import ContextOverflowError, InputError, ModelError, naming
 from forerun.formats.gguf import GGUFFile
 from forerun.graph.backend import BackendOptions
 from forerun.graph.chunks import Chunk, Kind, content_id
-from forerun.graph.ops import Floats
+from forerun.graph.ops import Embed, Floats
 from forerun.graph.program import Program
 from forerun.media.attachments import Attachment
 from forerun.media.encoder import Encoder, EncoderThread
@@ -62,16 +61,20 @@ class Vision:
         return self.tower.most_patches // self.tower.merge**2 if self.tower.kind == Kind.MUTUAL else 1
 
     def check_fit(self, program: Program, tokenizer: Tokenizer) -> None:
-        """Refuses to be another model's projector, as far as that shows."""
+        """Refuses to be another model's projector, as far as that shows, and borrows rows that the file lacks."""
         rotations = [cells.rotation for cells in program.cells if cells.rotation]
         markup = [part for part in self.tower.layout(1, 1) if isinstance(part, str)]
+        markup += self.tower.checkpoint.token_rows.values()
         if self.width != program.embedding_width or program.encodes or program.source:
             cause = f"its rows are {self.width} wide, and the model takes {program.embedding_width}"
         elif self.tower.has_grid != any(rotation.parts for rotation in rotations):
             cause = "only one of the two places an image's tokens by row and column"
-        elif missing := [tag for text in markup for tag in re.findall("<.*?>", text) if tag not in tokenizer.ids]:
+        elif missing := [
+            tag for text in markup for tag in re.findall(r"<.*?>|\[.*?]", text) if tag not in tokenizer.ids
+        ]:
             cause = f"the vocabulary lacks {missing[0]}"
         else:
+            self._borrow_rows(program, tokenizer)
             return
         raise ModelError(f"{self.path} is the projector of another model: {cause}")
 
@@ -82,7 +85,7 @@ class Vision:
             with naming(field):
                 pictures.append(self.sources.read(source))
             layouts.append(self.tower.layout(*pictures[-1].size))
-            cells += sum(math.prod(self._grid(part)) for part in layouts[-1] if not isinstance(part, str))
+            cells += sum(self.tower.count_cells(*self._grid(part)) for part in layouts[-1] if not isinstance(part, str))
             if cells >= self.n_ctx:
                 sizes = f"the images up to {field} have {cells} tokens, and the maximum context length is {self.n_ctx}"
                 raise ContextOverflowError(f"the prompt is too long: {sizes}")
@@ -110,10 +113,18 @@ class Vision:
         values = ((patches * np.float32(1 / 255) - mean) / deviation).reshape(len(row), -1)
         places = np.stack([row * columns * merge + column, row, column], axis=1).astype(np.int32)
         features = first.run(*tower.rows(values, places), [end * merge**2 for end in windows])
-        encoded: Floats = second.run(tower.merged(features))[np.argsort(squares)]
+        encoded = tower.cells(second.run(tower.merged(features))[np.argsort(squares)], columns)
         if not np.isfinite(encoded).all():
             raise ModelError("the projector gives NaN or infinity: its file is damaged")
         return encoded
+
+    def _borrow_rows(self, program: Program, tokenizer: Tokenizer) -> None:
+        """llama.cpp's converter may leave them out."""
+        embed = next(op for op in program.ops if isinstance(op, Embed) and op.first)
+        for name, spelling in self.tower.checkpoint.token_rows.items():
+            if name not in self.tower.token_rows:
+                token = tokenizer.ids[spelling]
+                self.tower.token_rows[name] = embed.table.to_float(slice(token, token + 1))[0] * np.float32(embed.scale)
 
     def _load(self) -> tuple[Encoder, Encoder]:
         (first, second), most = self._programs, self.tower.most_patches
@@ -127,7 +138,7 @@ class Vision:
     def _chunk(self, picture: Picture, view: View) -> Chunk:
         (rows, columns), key = self._grid(view), content_id(self._identity, picture.digest, repr(view).encode())
         start = partial(self._start, picture, view, key)
-        return Chunk(key, rows * columns, self.tower.kind, columns * self.tower.has_grid, start)
+        return Chunk(key, self.tower.count_cells(rows, columns), self.tower.kind, columns * self.tower.has_grid, start)
 
     def _start(self, picture: Picture, view: View, key: int, owner: int) -> Future[Floats]:
         if (rows := self._recall((owner, key))) is None:

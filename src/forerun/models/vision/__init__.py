@@ -5,17 +5,20 @@ from forerun.formats.gguf import GGUFFile
 from forerun.models.llama import LLAMA_7B
 from forerun.models.settings import Config, Settings
 from forerun.models.vision.gemma3 import Gemma3
+from forerun.models.vision.gemma4 import Gemma4
+from forerun.models.vision.gemma4_unified import Gemma4Unified
 from forerun.models.vision.idefics3 import Idefics3
 from forerun.models.vision.llava import Llava
+from forerun.models.vision.pixtral import Pixtral
 from forerun.models.vision.qwen2vl import Qwen2Vl
 from forerun.models.vision.qwen3vl import Qwen3Vl
 from forerun.models.vision.qwen25vl import Qwen25Vl
 from forerun.models.vision.tower import TokenLimits, Tower
 
-TOWERS: dict[str, type[Tower]] = {
-    tower.checkpoint.projector: tower for tower in (Gemma3, Idefics3, Llava, Qwen2Vl, Qwen25Vl, Qwen3Vl)
-}
-WRAPPERS = [name for tower in TOWERS.values() if tower.checkpoint.wraps_any_model for name in tower.checkpoint.classes]
+# The first that fits a checkpoint converts it, and some of Pixtral's have LLaVA's class.
+_FAMILIES = Gemma3, Gemma4, Gemma4Unified, Idefics3, Pixtral, Llava, Qwen2Vl, Qwen25Vl, Qwen3Vl
+TOWERS: dict[str, type[Tower]] = {tower.checkpoint.projector: tower for tower in _FAMILIES}
+WRAPPERS = {name for tower in _FAMILIES if tower.checkpoint.wraps_any_model for name in tower.checkpoint.classes}
 
 
 def wrapped_model(config: Config) -> tuple[str, Config]:

@@ -24,8 +24,9 @@ NAMES = {
     "post_layernorm": "v.post_ln",
 }
 _NAME = re.compile(
-    r"(?:model\.)?(?:(?:vision_tower|vision_model|visual|connector|multi_modal_projector)\.)+(?!head\.|.*position_ids)"
-    r"(?:(?:encoder\.layers|blocks)\.(?P<layer>\d+)\.)?(?P<module>.*?)(?P<suffix>\.weight|\.bias|)",
+    r"(?:model\.)?(?:(?:vision_(?:tower|model|embedder)|visual|connector|multi_modal_projector|embed_vision)\.)++"
+    r"(?!head\.|.*position_ids)"
+    r"(?:(?:(?:encoder|transformer)\.layers|blocks)\.(?P<layer>\d+)\.)?(?P<module>.*?)(?P<suffix>\.weight|\.bias|)",
     re.DOTALL,
 )
 
@@ -39,11 +40,17 @@ class TowerCheckpoint:
     defaults: ClassVar[Config] = {}
     activations: ClassVar[tuple[str, ...]] = ("gelu_pytorch_tanh",)
     wraps_any_model: ClassVar[bool] = False  # so the text model's class follows from text_config
+    token_rows: ClassVar[Mapping[str, str]] = {}  # tensors that are a token's row of the text model's embedding
 
     def __init__(self, config: Config, processor: Config) -> None:
         """`processor` holds the settings of the image processor."""
         self.outer, self.processor = Settings(config), Settings(processor)
         self.settings = self.outer.section("vision_config", self.defaults)
+
+    @classmethod
+    def fits(cls, config: Config) -> bool:
+        listed = config.get("architectures")
+        return isinstance(listed, list) and bool(listed) and listed[0] in cls.classes
 
     def metadata(self) -> Metadata:
         """Under GGUF's keys less "clip."."""
@@ -66,6 +73,11 @@ class TowerCheckpoint:
     def own_metadata(self) -> Metadata:
         """The family's, under GGUF's keys less "clip.vision."."""
         return {}
+
+    def require_rope_base(self, base: float) -> None:
+        """A file does not record it."""
+        for settings in self.settings, self.settings.section("rope_parameters"):
+            settings.require("rope_theta", base)
 
     def rename(self, name: str) -> str | None:
         """None for a tensor that is not the encoder's."""

@@ -40,7 +40,7 @@ class Gemma3(Tower):
         return ["\n\n<start_of_image>", *super().layout(width, height), "<end_of_image>\n\n"]
 
     def merged(self, features: Floats) -> Floats:
-        return np.asarray(features.reshape(len(features) // self.merge**2, self.merge**2, self.width).mean(axis=1))
+        return self.averaged(features)
 
     def project(self, x: Op) -> Op:
         weight = self.parameters.tensor(_PROJECTION, self.width, None).to_float().T

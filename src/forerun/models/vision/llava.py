@@ -1,5 +1,7 @@
 """LLaVA 1.5: CLIP, without its last layer, sees the square in the middle of a picture."""
 
+import re
+
 import numpy as np
 from numpy.typing import NDArray
 
@@ -10,6 +12,7 @@ from forerun.models.settings import Metadata
 from forerun.models.vision.checkpoint import NAMES, TowerCheckpoint
 from forerun.models.vision.tower import Tower, View
 
+_LAYER = re.compile(r"v\.blk\.(\d{1,9})\.")
 _LONGEST = 16  # times the shorter side; a longer picture is cut before it is scaled, or it could grow huge
 
 
@@ -42,6 +45,7 @@ class LlavaCheckpoint(TowerCheckpoint):
 
 class Llava(Tower):
     checkpoint = LlavaCheckpoint
+    harmless_tensors = ("model.image_newline",)  # it parts rows of tiles
 
     @property
     def most_patches(self) -> int:
@@ -76,6 +80,9 @@ class Llava(Tower):
         ):
             raise self.parameters.error("of LLaVA's projectors, only that of version 1.5 is supported")
         x = self.norm("v.pre_ln", self.embed())
-        for index in range(int(layers[0])):
+        for index in range(used := int(layers[0])):
             x = self.layer(index, x)
-        return x
+        for name in self.parameters.unused:
+            if (layer := _LAYER.match(name)) and used <= int(layer[1]) < self.layers:
+                self.parameters.ignore(name)
+        return self.norm("v.post_ln", x) if "v.post_ln.weight" in self.parameters else x

@@ -28,6 +28,7 @@ class Qwen25VlCheckpoint(Qwen2VlCheckpoint):
 class Qwen25Vl(Qwen2Vl):
     checkpoint = Qwen25VlCheckpoint
     layer_norm = False
+    harmless_keys = "use_glu_mlp", "use_rms_norm"  # its first converter restated the type
 
     def arrange(self, rows: int, columns: int) -> tuple[NDArray[np.intp], list[int]]:
         side = max(self.parameters.size("vision.window_size", 112) // (self.patch * self.merge), 1)

@@ -1,6 +1,5 @@
 """Qwen2-VL: one view of about the picture's own size, whose patches know their row and column through rope."""
 
-import math
 from functools import cached_property
 from typing import ClassVar
 
@@ -10,7 +9,7 @@ from forerun.graph.ops import Op, Rotation
 from forerun.models.lazy import LazyTensor
 from forerun.models.settings import Config, Metadata, Settings
 from forerun.models.vision.checkpoint import TowerCheckpoint
-from forerun.models.vision.tower import Tower, View
+from forerun.models.vision.tower import Tower, View, within_limits
 
 QWEN_NAMES = {
     "patch_embed.proj": "v.patch_embd",
@@ -58,40 +57,34 @@ class Qwen2VlCheckpoint(TowerCheckpoint):
 class Qwen2Vl(Tower):
     checkpoint: ClassVar[type[TowerCheckpoint]] = Qwen2VlCheckpoint
     placeholder = "<|vision_start|><|image_pad|><|vision_end|>"
+    is_square = False
     has_grid = True
     heeds = ("least", "most")
     merge = 2
+    harmless_tensors = ("v.position_embd.weight",)  # the first converter wrote one of zeros
 
     @property
     def most_patches(self) -> int:
         return self._tokens[1] * self.merge**2
 
     def layout(self, width: int, height: int) -> list[str | View]:
-        unit, (least, most) = self.patch * self.merge, self._tokens
+        unit = self.patch * self.merge
         sides = [max(round(side / unit), 1) for side in (width, height)]
-        if math.prod(sides) > most:
-            scale = math.sqrt(width * height / (most * unit**2))
-            sides = [max(math.floor(side / scale / unit), 1) for side in (width, height)]
-        elif math.prod(sides) < least:
-            scale = math.sqrt(least * unit**2 / (width * height))
-            sides = [math.ceil(side * scale / unit) for side in (width, height)]
-        longer = int(sides[1] > sides[0])
-        sides[1 - longer] = min(sides[1 - longer], math.isqrt(most))
-        sides[longer] = min(sides[longer], most // sides[1 - longer])  # rounding up may have passed the limit
-        return ["<|vision_start|>", ((sides[0] * unit, sides[1] * unit),), "<|vision_end|>"]
+        columns, rows = within_limits(sides, (width, height), unit, *self._tokens)
+        return ["<|vision_start|>", ((columns * unit, rows * unit),), "<|vision_end|>"]
 
     def embed(self) -> Op:
         return self.patches(_SECOND_HALF)
 
     @cached_property
     def rotation(self) -> Rotation:
-        pairs = self.width // self.heads // 4
+        pairs = self.rope_pairs
         frequencies = np.array(2 * [1e4 ** (-pair / pairs) for pair in range(pairs)], np.float32)
         return Rotation(frequencies, interleaved=False, parts=(1,) * pairs + (2,) * pairs)
 
     @cached_property
     def _tokens(self) -> tuple[int, int]:
-        """The fewest and the most of a picture. Where the two clash, the user's wins."""
-        area, (least, most) = (self.patch * self.merge) ** 2, self.limits
-        most = most or max(int(self.parameters.number("vision.image_max_pixels", 4096 * area)) // area, least or 1)
-        return least or min(int(self.parameters.number("vision.image_min_pixels", 8 * area)) // area, most), most
+        """The fewest and the most of a picture."""
+        area, number = (self.patch * self.merge) ** 2, self.parameters.number
+        pixels = number("vision.image_min_pixels", 8 * area), number("vision.image_max_pixels", 4096 * area)
+        return self.limits.over(*(int(count) // area for count in pixels))

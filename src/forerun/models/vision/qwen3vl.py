@@ -1,6 +1,7 @@
 """Qwen3-VL and Qwen3.5: Qwen2-VL with a table of positions stretched over the view, and rows from inner layers too."""
 
 import math
+from functools import cached_property
 
 import numpy as np
 from numpy.typing import NDArray
@@ -16,7 +17,7 @@ _DEEP = "deepstack_merger_list."
 
 class Qwen3VlCheckpoint(Qwen2VlCheckpoint):
     projector = "qwen3vl_merger"
-    classes = tuple(f"{name}ForConditionalGeneration" for name in ("Qwen3VL", "Qwen3_5", "Qwen3_5Moe"))
+    classes = tuple(f"{name}ForConditionalGeneration" for name in ("Qwen3VL", "Qwen3VLMoe", "Qwen3_5", "Qwen3_5Moe"))
     names = {**QWEN_NAMES, "pos_embed": "v.position_embd", "mlp.linear_fc1": "ffn_up", "mlp.linear_fc2": "ffn_down"}
     names |= {"merger.norm": "v.post_ln", "merger.linear_fc1": "mm.0", "merger.linear_fc2": "mm.2"}
     activations = ("gelu_pytorch_tanh",)
@@ -73,7 +74,12 @@ class Qwen3Vl(Qwen2Vl):
         side = self.side // self.patch
         return self.parameters.tensor("v.position_embd.weight", side**2, self.width).to_float().reshape(side, side, -1)
 
-    @property
+    @cached_property
     def _deep(self) -> list[int]:
-        flags = self.parameters.numbers("vision.is_deepstack_layers")[: self.layers]
-        return [layer for layer, flag in enumerate(flags) if flag]
+        """llama.cpp goes by the tensors alone. The key tells when they are missing."""
+        flags = self.parameters.numbers("vision.is_deepstack_layers")
+        return [
+            layer
+            for layer in range(min(self.layers, 1024))
+            if any(flags[layer : layer + 1]) or f"v.deepstack.{layer}.fc1.weight" in self.parameters
+        ]

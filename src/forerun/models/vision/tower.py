@@ -17,8 +17,10 @@ from forerun.graph.ops import Floats, Function, Op, Rotation
 from forerun.graph.program import Program, trace
 from forerun.models.parameters import Parameters
 from forerun.models.vision.checkpoint import TowerCheckpoint
+from forerun.models.vision.harmless import HARMLESS_KEYS, HARMLESS_TENSORS, NEUTRAL_KEYS
 
 MOST_PATCHES = 1 << 16
+_QUICK_GELU = Function("clamped_silu", math.inf)
 
 Size = tuple[int, int]  # width, height
 Box = tuple[int, int, int, int]  # left, top, right, bottom
@@ -31,6 +33,11 @@ class TokenLimits(NamedTuple):
     least: int | None = None
     most: int | None = None
 
+    def over(self, least: int, most: int) -> tuple[int, int]:
+        """In place of a model's own. Where the two clash, the user's wins."""
+        most = self.most or max(most, self.least or 1)
+        return self.least or min(least, most), most
+
 
 def size_of(view: View) -> Size:
     *corner, right, bottom = view[-1]
@@ -38,31 +45,62 @@ def size_of(view: View) -> Size:
     return right - left, bottom - top
 
 
+def within_limits(sides: list[int], size: Size, unit: int, least: int, most: int) -> list[int]:
+    """The columns and rows of tokens, `unit` pixels each, for a picture that would otherwise have `sides` of them."""
+    if math.prod(sides) > most:
+        scale = math.sqrt(math.prod(size) / (most * unit**2))
+        sides = [max(math.floor(side / scale / unit), 1) for side in size]
+    elif math.prod(sides) < least:
+        scale = math.sqrt(least * unit**2 / math.prod(size))
+        sides = [math.ceil(side * scale / unit) for side in size]
+    longer = int(sides[1] > sides[0])
+    sides[1 - longer] = min(sides[1 - longer], math.isqrt(most))
+    sides[longer] = min(sides[longer], most // sides[1 - longer])  # rounding up may have passed the limit
+    return sides
+
+
 class Tower:
     checkpoint: ClassVar[type[TowerCheckpoint]]
     placeholder = "<image>"  # what a chat template writes for a picture
     resample: ClassVar[Literal["bilinear", "bicubic", "lanczos"]] = "bicubic"
-    kind = Kind.CAUSAL
+    is_square = True  # whether every view has the file's image_size
     has_grid = False  # whether the text model gives a picture's cells rows and columns
     heeds: tuple[str, ...] = ()  # which of the TokenLimits
     layer_norm = True  # in place of RMS norm
+    gelu = Function("gelu")  # the form that a file means by it
     merge = 1  # patches along the side of a square that becomes one token
+    harmless_keys: tuple[str, ...] = ()
+    harmless_tensors: tuple[str, ...] = ()
 
     def __init__(self, file: GGUFFile, limits: TokenLimits) -> None:
         self.parameters, self.limits = Parameters(file), limits
+        self.token_rows: dict[str, Floats] = {}  # those that its checkpoint names
         size = self.parameters.size
         self.side, self.patch = size("vision.image_size"), size("vision.patch_size")
-        self.width, self.heads = size("vision.embedding_length"), size("vision.attention.head_count")
-        self.layers = size("vision.block_count")
+        self.width = size("vision.embedding_length")
         self.merge = size("vision.projector.scale_factor", size("vision.spatial_merge_size", self.merge))
         self.epsilon = self.parameters.number("vision.attention.layer_norm_epsilon", 1e-6)
         self.mean, self.deviation = (self.parameters.numbers(f"vision.image_{key}")[:3] for key in ("mean", "std"))
         if len(self.mean) != 3 or len(self.deviation) != 3 or min(self.deviation) <= 0:
             raise self.parameters.error("image_mean and image_std must each list three numbers")
-        if self.width % self.heads or (not self.has_grid and self.side // self.patch % self.merge):
-            raise self.parameters.error("its heads do not divide its width, or its squares of patches its image")
+        self.read_sizes()
+        if self.is_square and self.side // self.patch % self.merge:
+            raise self.parameters.error("its squares of patches do not divide its image")
         if not 0 < self.most_patches <= MOST_PATCHES:
             raise self.parameters.error(f"a view must have from 1 to {MOST_PATCHES} patches, not {self.most_patches}")
+
+    def read_sizes(self) -> None:
+        size = self.parameters.size
+        self.layers, self.heads = size("vision.block_count"), size("vision.attention.head_count")
+        self.kv_heads = size("vision.attention.head_count_kv", self.heads)
+        self.head_size = self.parameters.count("vision.attention.head_dim")
+        if self.heads % self.kv_heads or (not self.head_size and self.width % self.heads):
+            raise self.parameters.error("its heads do not divide its width, or its key heads its heads")
+        self.head_size = self.head_size or self.width // self.heads
+
+    @property
+    def kind(self) -> Kind:
+        return Kind.CAUSAL
 
     @property
     def most_patches(self) -> int:
@@ -83,16 +121,36 @@ class Tower:
     def merged(self, features: Floats) -> Floats:
         return features.reshape(len(features) // self.merge**2, self.merge**2 * features.shape[1])
 
+    def averaged(self, features: Floats) -> Floats:
+        return np.asarray(features.reshape(len(features) // self.merge**2, self.merge**2, self.width).mean(axis=1))
+
+    def count_cells(self, rows: int, columns: int) -> int:
+        return rows * columns
+
+    def cells(self, tokens: Floats, columns: int) -> Floats:
+        """What the text model takes for a view, from the second program's rows."""
+        return tokens
+
     def programs(self) -> tuple[Program, Program]:
+        """Refuses a file with a key or a tensor that may matter and that nothing has read."""
+        programs = self.trace()
+        _ = self.kind, self.layout(1, 1), self.arrange(1, 1)  # these read keys too
+        self.parameters.check_keys((*HARMLESS_KEYS, *self.harmless_keys), NEUTRAL_KEYS)
+        self.parameters.check_tensors((*HARMLESS_TENSORS, *self.harmless_tensors))
+        return programs
+
+    def trace(self) -> tuple[Program, Program]:
         features = self.forward()
         width = self.merged(np.zeros((0, features.width), np.float32)).shape[1]
         return trace(features), trace(self.project(ops.Given(0, width)))
 
     def forward(self) -> Op:
-        x = self.embed()
+        return self.norm("v.post_ln", self.stack(self.embed()))
+
+    def stack(self, x: Op) -> Op:
         for index in range(self.layers):
             x = self.layer(index, x)
-        return self.norm("v.post_ln", x)
+        return x
 
     def project(self, x: Op) -> Op:
         return self.mlp("mm.0", "mm.2", x, Function("exact_gelu"))
@@ -117,20 +175,31 @@ class Tower:
         return x + self.feed_forward(block, self.norm(f"{block}.ln2", x))
 
     def attention(self, index: int, x: Op) -> Op:
-        block, size = f"v.blk.{index}", self.width // self.heads
+        block = f"v.blk.{index}"
+        widths = [heads * self.head_size for heads in (self.heads, self.kv_heads, self.kv_heads)]
         if f"{block}.attn_qkv.weight" in self.parameters:
-            query, key, value = self.linear(f"{block}.attn_qkv", x, 3 * self.width).split(*3 * [self.width])
+            parts = self.linear(f"{block}.attn_qkv", x, sum(widths)).split(*widths)
         else:
-            query, key, value = (self.linear(f"{block}.attn_{part}", x, self.width) for part in "qkv")
+            parts = [self.linear(f"{block}.attn_{part}", x, width) for part, width in zip("qkv", widths, strict=True)]
+        return self.linear(f"{block}.attn_out", self.attend(index, *parts), self.width)
+
+    def attend(self, index: int, query: Op, key: Op, value: Op) -> Op:
+        size = self.head_size
         if self.rotation:
             query, key = (ops.Rope(heads, size, self.rotation) for heads in (query, key))
         cells = ops.Cells(key, value, size, kept=False)
-        mixed = ops.Attention(query, cells, size**-0.5, reach="span" if self.is_windowed(index) else "sequence")
-        return self.linear(f"{block}.attn_out", mixed, self.width)
+        return ops.Attention(query, cells, size**-0.5, reach="span" if self.is_windowed(index) else "sequence")
 
     @property
     def rotation(self) -> Rotation | None:
         return None
+
+    @property
+    def rope_pairs(self) -> int:
+        """Of a head, those that turn by the row. As many turn by the column."""
+        if self.head_size % 4:
+            raise self.parameters.error(f"a head of {self.head_size} dimensions cannot be turned by row and column")
+        return self.head_size // 4
 
     def is_windowed(self, index: int) -> bool:
         return False
@@ -139,13 +208,19 @@ class Tower:
         up, down = f"{block}.ffn_up", f"{block}.ffn_down"
         if self.parameters.tensor(f"{up}.weight", None, None).shape[1] != self.width:  # early files swap the two
             up, down = down, up
-        silu, gelu = self.parameters.flag("use_silu", False), self.parameters.flag("use_gelu", False)
-        quick_gelu = Function("clamped_silu", math.inf)
-        activation = Function("silu") if silu else Function("gelu") if gelu else quick_gelu
         if f"{block}.ffn_gate.weight" not in self.parameters:
-            return self.mlp(up, down, x, activation, self.width)
+            return self.mlp(up, down, x, self.activation, self.width)
+        if self.activation == _QUICK_GELU:  # as a gate, that function would mean gpt-oss's
+            raise self.parameters.error("a gated feed-forward needs clip.use_silu or clip.use_gelu")
         gate = self.linear(f"{block}.ffn_gate", x)
-        return self.linear(down, ops.Gated(gate, self.linear(up, x, gate.width), activation), self.width)
+        return self.linear(down, ops.Gated(gate, self.linear(up, x, gate.width), self.activation), self.width)
+
+    @property
+    def activation(self) -> Function:
+        silu, gelu = self.parameters.flag("use_silu", False), self.parameters.flag("use_gelu", False)
+        if silu and gelu:
+            raise self.parameters.error("clip.use_silu and clip.use_gelu are both set")
+        return Function("silu") if silu else self.gelu if gelu else _QUICK_GELU
 
     def mlp(self, up: str, down: str, x: Op, activation: Function, width: int | None = None) -> Op:
         return self.linear(down, ops.Apply(self.linear(up, x), activation), width)
@@ -154,9 +229,6 @@ class Tower:
         weight = self.parameters.tensor(f"{name}.weight", width, x.width)
         return ops.MatMul(x, weight, self.parameters.optional(f"{name}.bias", weight.shape[0]))
 
-    def norm(self, name: str, x: Op) -> Op:
-        weight, bias = (
-            self.parameters.vector(f"{name}.weight", x.width),
-            self.parameters.optional(f"{name}.bias", x.width),
-        )
-        return ops.Norm(x, weight, self.epsilon, self.layer_norm, bias)
+    def norm(self, name: str, x: Op, size: int | None = None) -> Op:
+        weight = self.parameters.vector(f"{name}.weight", size or x.width)
+        return ops.Norm(x, weight, self.epsilon, self.layer_norm, self.parameters.optional(f"{name}.bias", len(weight)))
