@@ -2,11 +2,16 @@
 
 import pytest
 
+from forerun import LLM
+from forerun.api.choice import Choice
 from forerun.chat.conversation import Tool
 from forerun.chat.families import family_source, template_source
 from forerun.chat.template import ChatTemplate
+from forerun.formats.gguf import GGUFFile
 from tests.chat.families import ASK, TOOLS
 from tests.chat.test_history import MESSY, ODD, SCHEMA, called, said
+from tests.edited_models import edited
+from tests.server.conftest import serving
 from tests.text.vocabularies import bpe
 
 GEMMA3 = ["<bos>", "<eos>", "<start_of_turn>", "<end_of_turn>"]
@@ -94,3 +99,21 @@ def test_mistral_gets_its_publishers_prompts(exchange, published, name):
     for tools in [], TYPED:
         ours = exchange(template_source("mistral-v7-tekken"), messages, tools=tools)
         assert ours.text() == exchange(published(name), messages, tools=tools).text()
+
+
+@pytest.mark.parametrize("title", ["tiny-it", "tiny-pt"])
+def test_only_a_chat_model_is_given_a_prompt_as_a_message(tiny, tmp_path, forerun, monkeypatch, title):
+    tokens = GGUFFile(tiny()).get("tokenizer.ggml.tokens", list)
+    respelled = {"<|im_start|>": "<start_of_turn>", "<|im_end|>": "<end_of_turn>"}
+    keys = {"tokenizer.ggml.tokens": [respelled.get(token, token) for token in tokens], "tokenizer.chat_template": None}
+    model = edited(tiny(), tmp_path / "model.gguf", keys | {"general.name": title})
+    prompts, make = [], Choice.__init__
+    monkeypatch.setattr(Choice, "__init__", lambda self, *given: make(self, *given) or prompts.append(self.prompt.ids))
+    assert forerun("run", model, "-p", "Rain in Oslo?", "-n", 1).returncode == 0
+    with LLM(model) as llm, serving(model) as server:
+        llm.chat(ASK, max_tokens=1)
+        server.ask("/v1/chat/completions", messages=ASK, max_tokens=1)
+        run, library, served = (llm.detokenize(prompt, special=True) for prompt in (prompts[0], *prompts[-2:]))
+    assert library == served
+    assert served.endswith("<start_of_turn>user\nRain in Oslo?<end_of_turn>\n<start_of_turn>model\n")
+    assert run == (served if title == "tiny-it" else "Rain in Oslo?")

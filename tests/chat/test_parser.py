@@ -91,6 +91,10 @@ def test_a_prompt_may_end_inside_reasoning(exchange):
     assert read(asked, "\nHm.\n</think>\n\nYes <think>") == ("Hm.", "Yes <think>", [])
 
 
+def test_a_repeated_end_of_reasoning_is_no_content(exchange):
+    assert read(exchange(HERMES.source), "<think>Hm.</think>\n</think>\nYes </think>") == ("Hm.", "Yes </think>", [])
+
+
 def test_reasoning_may_stay_in_the_content(exchange, family):
     text = family.thought.format("Hm.") + family.answer.format("Yes.")
     assert read(exchange(family.source, reasoning_apart=False), text) == ("", text, [])

@@ -102,6 +102,8 @@ class Format(ABC):
             read_marker(output, plan, reader.taken())
             sink = partial(output.prose, "reasoning" if plan.apart else "content")
             read_marker(output, plan, (yield from reader.until(sink, thinking.closer)))
+            if plan.apart and (yield from reader.spaced(thinking.closer)):  # SmolLM3 repeats it after a tool's result
+                reader.taken()
             if self.answer_tags and plan.apart and (yield from reader.spaced(self.answer_tags[0])):
                 read_marker(output, plan, reader.taken())
                 yield from reader.until(output.content, self.answer_tags[1])
