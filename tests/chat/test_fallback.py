@@ -8,8 +8,8 @@ from forerun.chat.conversation import Tool
 from forerun.chat.families import family_source, template_source
 from forerun.chat.template import ChatTemplate
 from forerun.formats.gguf import GGUFFile
-from tests.chat.families import ASK, TOOLS
-from tests.chat.test_history import MESSY, ODD, SCHEMA, called, said
+from tests.chat.families import ASK, CLOCK, TOOLS
+from tests.chat.test_history import MESSY, ODD, SCHEMA, called, check_messy, said
 from tests.edited_models import edited
 from tests.server.conftest import serving
 from tests.text.vocabularies import bpe
@@ -44,6 +44,7 @@ ROUND = [called(GO, {"name": "clock"}, reasoning="First this."), said("tool", " 
         (GEMMA3, {"eos_token_ids": [FIRST + 1, FIRST + 3]}, "gemma-3-4b-pt", "gemma3", False),
         (GEMMA4, {"eos_token_ids": [FIRST + 1, FIRST + 3]}, "", "gemma4", True),
         (GEMMA4, {"add_padding_token": False}, "", "gemma4", False),
+        (["<s>", "<|return|>", "<|call|>", "<|channel|>"], {}, "", "gpt-oss", True),
         (LLAMA3, {}, "Meta-Llama-3-8B", "llama3", False),
         (SMOLLM3, {"eos_token_id": FIRST + 2}, "", "llama3", True),
         (SMOLLM3, {"eos_token_id": FIRST + 6}, "", "chatml", True),
@@ -72,10 +73,29 @@ def test_gemma_4_gets_its_publishers_prompts(exchange, published, messages, tool
     assert (ours.text(), ours.constraints) == (theirs.text(), theirs.constraints)
 
 
-def test_gemma_4_takes_any_history_and_schema(exchange):
-    text = exchange(template_source("gemma4"), MESSY, tools=[*TOOLS, ODD, Tool("f", "", SCHEMA)]).text()
-    assert all(word in text for word in ["probe-small", *(f"w{at}" for at in range(12))])
-    assert text.count("<|turn>") == text.count("<turn|>") + 1
+@pytest.mark.parametrize("name", ["gemma3", "gemma4", "gpt-oss", "mistral-v7-tekken"])
+def test_any_history_and_schema_will_do(exchange, tokenizer, name):
+    source, tools = template_source(name), [*TOOLS, ODD, Tool("f", "", SCHEMA)]
+    check_messy(exchange, tokenizer, source, tools)
+    text = exchange(source, MESSY, tools=tools).text()
+    assert "probe-small" in text
+    assert text.count("<|turn>") == text.count("<turn|>") + (name == "gemma4")
+
+
+@pytest.mark.parametrize("variables", [{}, {"reasoning_effort": "low"}])
+@pytest.mark.parametrize("messages", [ASK, TALK + ROUND, [*TALK, *ROUND, said("assistant", "Done."), *ASK, *ROUND]])
+def test_gpt_oss_gets_its_publishers_prompts(exchange, published, messages, variables):
+    fields = {
+        "mode": {"type": "string", "enum": ["a", "b"], "default": "a", "description": "How."},
+        "days": {"type": "integer", "default": 1},
+        "tags": {"type": "array", "items": {"type": "string"}, "nullable": True},
+    }
+    for tools in [], [Tool("go", "Travels.", {"type": "object", "properties": fields, "required": ["tags"]}), CLOCK]:
+        ours, theirs = (
+            exchange(source, messages, tools=tools, variables=variables)
+            for source in (template_source("gpt-oss"), published("openai-gpt-oss-120b"))
+        )
+        assert (ours.text(), ours.constraints) == (theirs.text(), theirs.constraints)
 
 
 def test_the_small_gemma_4_gets_no_empty_thought(build):

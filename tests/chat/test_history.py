@@ -12,6 +12,23 @@ SCHEMA = {"properties": {"size": {"$ref": "#/$defs/Size"}}, "$defs": {"Size": {"
 ODD = Tool(
     "odd", "", {"properties": {"a": {"enum": [1, 2], "default": 1}, "b": {"type": ["array", "null"]}, "c": True}}
 )
+# Published templates whose prompts hold earlier calls exactly as the model may write them, each with its format.
+REPLAYING = [
+    ("ibm-granite-granite-3.3-2B-Instruct", "granite"),
+    ("ibm-granite-granite-4.0", "hermes"),
+    ("LFM2-8B-A1B", "lfm"),
+    ("LFM2.5-Instruct", "lfm"),
+    ("LFM2.5-8B-A1B", "lfm"),
+    ("LFM3", "xml"),
+    ("GLM-4.6", "glm"),
+    ("GLM-4.7-Flash", "glm"),
+    ("deepseek-ai-DeepSeek-V3.1", "deepseek"),
+    ("deepseek-ai-DeepSeek-R1-Distill-Qwen-32B", "deepseek-fenced"),
+    ("Kimi-K2-Instruct", "kimi"),
+    ("Kimi-K2-Thinking", "kimi"),
+    ("unsloth-mistral-Devstral-Small-2507", "mistral"),
+    ("muse-glimmer", "muse"),
+]
 
 
 def said(role, content, **fields):
@@ -119,22 +136,9 @@ def test_a_begun_answer_closes_open_reasoning(exchange):
         ("mistralai-Ministral-3-14B-Reasoning-2512", "mistral"),
         ("google-gemma-4-31B-it", "gemma"),
         ("openai-gpt-oss-120b", "harmony"),
-        ("unsloth-mistral-Devstral-Small-2507", "mistral"),
-        ("ibm-granite-granite-3.3-2B-Instruct", "granite"),
-        ("ibm-granite-granite-4.0", "hermes"),
         ("ibm-granite-granite-4.1", "hermes"),
-        ("LFM2-8B-A1B", "lfm"),
-        ("LFM2.5-Instruct", "lfm"),
-        ("LFM2.5-8B-A1B", "lfm"),
-        ("LFM3", "xml"),
-        ("GLM-4.6", "glm"),
-        ("GLM-4.7-Flash", "glm"),
-        ("deepseek-ai-DeepSeek-V3.1", "deepseek"),
-        ("deepseek-ai-DeepSeek-R1-Distill-Qwen-32B", "deepseek-fenced"),
+        *REPLAYING,
         ("moonshotai-Kimi-K2", "kimi"),
-        ("Kimi-K2-Instruct", "kimi"),
-        ("Kimi-K2-Thinking", "kimi"),
-        ("muse-glimmer", "muse"),
         ("HuggingFaceTB-SmolLM3-3B", "generic"),
         ("google-gemma-2-2b-it", "generic"),
         ("microsoft-Phi-3.5-mini-instruct", "generic"),

@@ -6,7 +6,7 @@ from forerun.chat.conversation import Chat, Tool
 from forerun.chat.prepared import PreparedChat
 from forerun.chat.template import ChatTemplate
 from tests.chat.families import ASK, FAMILIES, NOW, OSLO, TOOLS, read, template
-from tests.chat.test_history import called, said
+from tests.chat.test_history import REPLAYING, called, said
 from tests.text.vocabularies import bpe
 
 LFM = FAMILIES["lfm"]
@@ -17,25 +17,7 @@ def after(*calls, **fields):
     return [*ASK, called(*functions, **fields), *(said("tool", "done") for _ in calls)]
 
 
-@pytest.mark.parametrize(
-    ("name", "kind"),
-    [
-        ("ibm-granite-granite-3.3-2B-Instruct", "granite"),
-        ("ibm-granite-granite-4.0", "hermes"),
-        ("LFM2-8B-A1B", "lfm"),
-        ("LFM2.5-Instruct", "lfm"),
-        ("LFM2.5-8B-A1B", "lfm"),
-        ("LFM3", "xml"),
-        ("GLM-4.6", "glm"),
-        ("GLM-4.7-Flash", "glm"),
-        ("deepseek-ai-DeepSeek-V3.1", "deepseek"),
-        ("deepseek-ai-DeepSeek-R1-Distill-Qwen-32B", "deepseek-fenced"),
-        ("Kimi-K2-Instruct", "kimi"),
-        ("Kimi-K2-Thinking", "kimi"),
-        ("unsloth-mistral-Devstral-Small-2507", "mistral"),
-        ("muse-glimmer", "muse"),
-    ],
-)
+@pytest.mark.parametrize(("name", "kind"), REPLAYING)
 def test_calls_in_the_history_are_what_the_model_may_write(exchange, allows, tokenizer, published, name, kind):
     source, family = published(name), FAMILIES[kind]
     asked = exchange(source, tools=TOOLS, variables={"enable_thinking": False})

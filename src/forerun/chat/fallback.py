@@ -10,6 +10,7 @@ from forerun.text.tokenizer import Tokenizer
 _VOCABULARIES = {
     "gemma4": ("<turn|>", "<|turn>"),
     "gemma3": ("<end_of_turn>", "<start_of_turn>"),
+    "gpt-oss": ("<|return|>", "<|call|>", "<|channel|>"),
     "phi4": ("<|im_end|>", "<|im_start|>", "<|im_sep|>"),
     "chatml": ("<|im_end|>", "<|im_start|>"),
     "llama3": ("<|eot_id|>", "<|start_header_id|>", "<|end_header_id|>"),

@@ -35,7 +35,7 @@ _FAMILIES = {
     ),
 }
 CHATML = _FAMILIES["chatml"][1]
-_IN_FILES = "gemma3", "gemma4", "mistral-v7-tekken"
+_IN_FILES = "gemma3", "gemma4", "gpt-oss", "mistral-v7-tekken"
 
 
 def template_source(given: str) -> str:
