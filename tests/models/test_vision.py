@@ -11,12 +11,19 @@ from safetensors.numpy import load_file, save_file
 
 from forerun import LLM, ModelError
 from forerun.convert.projector import read_projector
+from tests.families import STRETCHED
 from tests.prompts import prompt_of
 from tests.vision_checkpoints import FAMILIES, IMAGE, LATER_MARKUP, asking, convert_both, make_sighted, picture
 
 EXACT = {"cache_type_k": "f32", "cache_type_v": "f32", "draft": "off"}
 BREAK = IMAGE + LATER_MARKUP.index("[IMG_BREAK]")
 PRODUCTS = "fc2.weight", "down_proj.weight", "down_proj.linear.weight", "patch_dense.weight"
+TEMPERED = STRETCHED | {"rope_type": "yarn", "original_max_position_embeddings": 32, "llama_4_scaling_beta": 0.3}
+# A family, further settings of its text model, and the tokens of a picture.
+CASES = {family: (family, {}, None) for family in FAMILIES} | {
+    "ministral3": ("mistral3", {"model_type": "ministral3", "rope_parameters": TEMPERED, "rms_norm_eps": 0.1}, None),
+    "gemma4-longer-than-a-step": ("gemma4", {"max_position_embeddings": 2048}, 560),
+}
 
 
 def their_logits(model, ids, pixels):
@@ -33,16 +40,18 @@ def their_logits(model, ids, pixels):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("family", FAMILIES)
-def test_two_images_of_different_shapes(tmp_path, family, sampled):
-    model, processor = make_sighted(tmp_path, family)
+@pytest.mark.parametrize("case", CASES)
+def test_two_images_of_different_shapes(tmp_path, case, sampled):
+    family, text, budget = CASES[case]
+    model, processor = make_sighted(tmp_path, family, **text)
     convert_both(tmp_path, "F32")
     images = [picture(101, 58), picture(45, 83, 1)]
     messages = asking("Once upon a time", images[0], "there was", images[1], "a little engine")
-    llm = LLM(tmp_path / "model.gguf", mmproj=tmp_path / "mmproj.gguf", **EXACT)
+    llm = LLM(tmp_path / "model.gguf", mmproj=tmp_path / "mmproj.gguf", image_max_tokens=budget, **EXACT)
     out = llm.chat(messages, max_tokens=6, ignore_eos=True, logit_bias={IMAGE: False}, seed=1)
     ids = [IMAGE if token < 0 else token for token in prompt_of(llm, messages)] + out.tokens[:-1]
-    pixels = processor([images] if family == "smolvlm" else images, return_tensors="pt")
+    options = {"max_soft_tokens": budget} if budget else {}
+    pixels = processor([images] if family == "smolvlm" else images, return_tensors="pt", **options)
     if "image_sizes" in pixels:  # Mistral's breaks are tokens there, and rows of the picture here
         rows, columns = (torch.as_tensor(pixels["image_sizes"]) // processor.patch_size).T.tolist()
         cells = iter([at % (c + 1) == c for r, c in zip(rows, columns, strict=True) for at in range(r * (c + 1) - 1)])

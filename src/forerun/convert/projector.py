@@ -27,8 +27,8 @@ def read_projector(folder: Path, name: str) -> ModelPlan:
     metadata, weights = check_sizes(checkpoint.metadata()), Weights(folder)
 
     tensors, origins = dict[str, LazyTensor](), dict[str, str]()
-    for target, token in checkpoint.token_rows.items():
-        origins[target], tensors[target] = _token_row(folder, weights, token)
+    for row, token in checkpoint.token_rows.items():
+        origins[row], tensors[row] = _token_row(folder, weights, token)
     for origin, shape in weights.shapes.items():
         if target := checkpoint.rename(origin):
             weights.check(origin)

@@ -5,6 +5,7 @@ from functools import cached_property
 
 import numpy as np
 
+from forerun.graph import ops
 from forerun.graph.ops import Floats, Function, Op, Rotation
 from forerun.models.lazy import LazyTensor
 from forerun.models.settings import Config, Metadata, Settings
@@ -52,6 +53,7 @@ class PixtralCheckpoint(TowerCheckpoint):
         if not _merges(self.outer):
             self.outer.require("vision_feature_select_strategy", "full")
             return metadata
+        metadata["projector.layer_norm_epsilon"] = self.outer.section("text_config").number("rms_norm_eps", 1e-6)
         return metadata | {"spatial_merge_size": self.outer.count("spatial_merge_size", 2)}
 
     def convert(self, name: str, tensor: LazyTensor) -> dict[str, LazyTensor]:
@@ -85,7 +87,10 @@ class Pixtral(Tower):
 
     def forward(self) -> Op:
         x = self.stack(self.norm("v.pre_ln", self.patches()))
-        return self.norm("mm.input_norm", x) if self._has_merger else x
+        if not self._has_merger:
+            return x
+        epsilon = self.parameters.number("vision.projector.layer_norm_epsilon", self.epsilon)  # the text model's
+        return ops.Norm(x, self.parameters.vector("mm.input_norm.weight", self.width), epsilon)
 
     @cached_property
     def rotation(self) -> Rotation:
