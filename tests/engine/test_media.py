@@ -91,7 +91,7 @@ def test_prefixes_end_at_an_image_that_differs(sighted, family, encoded):
     assert moved.tokens == ask(LLM(sighted(family)), asking("The river", TALL, WIDE, "ran")).tokens
 
 
-@pytest.mark.parametrize("family", ["smolvlm", "gemma3", "qwen3vl", "qwen35"])
+@pytest.mark.parametrize("family", ["smolvlm", "gemma3", "qwen3vl", "qwen35", "gemma4", "mistral3"])
 def test_a_saved_state_holds_the_images(sighted, family, tmp_path, encoded):
     llm = LLM(sighted(family))
     expected = ask(llm).tokens

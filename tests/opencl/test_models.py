@@ -141,7 +141,7 @@ def test_adapters(tiny, tmp_path):
         assert_close(LLM(model, device="opencl", n_gpu_layers=layers, **options).logits(TOKENS[:40]), expected)
 
 
-@pytest.mark.parametrize("family", ["gemma3", "qwen3vl", "t5"])
+@pytest.mark.parametrize("family", ["gemma3", "gemma4", "qwen3vl", "t5"])
 def test_images_and_encoded_texts(sighted, encoder, family, sampled):
     """The CPU quantises its activations, and a device does not."""
     for where in {}, {"device": "opencl"}, {"device": "opencl", "n_gpu_layers": 2}:

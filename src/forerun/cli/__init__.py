@@ -26,8 +26,8 @@ COMMANDS = {
     "lookup": "create, merge and evaluate n-gram caches",
     "quantize": "store a GGUF model's weights in fewer bits",
     "imatrix": "measure which weights matter most, to guide quantisation",
-    "inspect": "show the metadata and tensors of a GGUF file",
-    "models": "list or remove cached models",
+    "inspect": "say whether a model runs here and in how much memory, and show its metadata and tensors",
+    "models": "list, fetch or remove cached models",
 }
 
 

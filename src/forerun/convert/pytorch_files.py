@@ -44,7 +44,7 @@ class PyTorchFiles:
         return contents
 
     def read(self, path: Path, name: str, rows: slice) -> NDArray[np.float32]:
-        tensor = self._open(path)[name].detach()[rows]
+        tensor = self._torch.atleast_1d(self._open(path)[name].detach())[rows]
         self._values_read += tensor.numel()
         return np.array(tensor.float().numpy(), order="C")
 
