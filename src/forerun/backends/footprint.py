@@ -10,7 +10,7 @@ from forerun.backends.weights import has_kernels, packed_size
 from forerun.formats.gguf import Tensor
 from forerun.graph.backend import BackendOptions
 from forerun.graph.layout import PAGE_TOKENS, CacheLayout
-from forerun.graph.ops import Lookup
+from forerun.graph.ops import EmbedHashed, Lookup
 from forerun.graph.program import LOGITS, Program
 
 _BUFFERS_OF_A_WIDTH = 2  # values of one width share buffers, of which about so many are in use at once
@@ -51,5 +51,5 @@ def weight_bytes(program: Program) -> int:
 
 def _multiplied(program: Program) -> Iterator[Tensor]:
     for op in program.ops:
-        if not isinstance(op, Lookup):
+        if not isinstance(op, Lookup | EmbedHashed):
             yield from (value for value in vars(op).values() if isinstance(value, Tensor))
