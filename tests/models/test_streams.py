@@ -2,6 +2,8 @@
 
 import json
 import math
+import os
+import struct
 
 import numpy as np
 import pytest
@@ -78,6 +80,22 @@ def test_the_table_of_ngrams_may_have_a_scale(qwen, tmp_path):
     assert exact(scaled).logits(TOKENS).tobytes() == exact(path).logits(TOKENS).tobytes()
 
 
+def test_the_table_of_ngrams_may_be_larger_than_any_matrix(qwen, tmp_path):
+    """The file has a hole before the rows that are used, and so takes no room."""
+    path, name, hole = qwen[1], "per_layer_token_embd.weight", 2**27
+    file = GGUFFile(path)
+    table, starts = file.tensors[name].to_float(), file.metadata["qwen4exp.ple.head_offsets"]
+    keys = {"qwen4exp.ple.head_offsets": [int(start) + hole for start in starts]}
+    moved = edited(edited(path, tmp_path / "a.gguf", keys, {name: None}), tmp_path / "b.gguf", tensors={name: table})
+    content = moved.read_bytes()
+    shape, longer = (struct.pack("<I2Q", 2, table.shape[1], len(table) + rows) for rows in (0, hole))
+    with (tmp_path / "large.gguf").open("wb") as large:
+        large.write(content[: content.rindex(table.tobytes())].replace(name.encode() + shape, name.encode() + longer))
+        large.seek(hole * table[0].nbytes, os.SEEK_CUR)
+        large.write(table.tobytes())
+    assert exact(tmp_path / "large.gguf").logits(TOKENS).tobytes() == exact(path).logits(TOKENS).tobytes()
+
+
 def test_the_first_gemma3n_files_and_llama_cpps_defaults(tmp_path):
     make_checkpoint(tmp_path, "gemma3n", **GEMMA3N_AS_RELEASED | {"intermediate_size": 96})
     convert(tmp_path, path := tmp_path / "model.gguf", "F32")
@@ -93,6 +111,7 @@ def test_the_first_gemma3n_files_and_llama_cpps_defaults(tmp_path):
     ("family", "key", "value"),
     [
         ("gemma3n", "altup.active_idx", 1),
+        ("gemma3n", "altup.num_inputs", 1),
         ("gemma3n", "activation_sparsity_scale", [1.0, math.nan, 1.0, 1.0]),
         ("gemma3n", "activation_sparsity_scale", [1.0]),
         ("gemma3n", "attention.sliding_window", None),

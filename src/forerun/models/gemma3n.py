@@ -21,7 +21,7 @@ _LEAST_SQUARE = 1e-20  # it only keeps a row of zeros from being divided by zero
 
 
 class Gemma3n(Gemma4):
-    checkpoint = Gemma3nCheckpoint
+    checkpoint = Gemma3nCheckpoint  # type: ignore[assignment]  # it is spelt as Gemma 3 is
     window_period = 5
     neutral_keys = {"altup.active_idx": (0,)}
 
@@ -39,6 +39,8 @@ class Gemma3n(Gemma4):
         self._stored = {}
         self.parameters.size("attention.sliding_window")  # without it, every layer would have the wrong rope
         x, others = self.embed(), self.parameters.size("altup.num_inputs", 4) - 1
+        if not others:
+            raise self.parameters.error("altup.num_inputs must be at least 2")
         projections = [
             self.parameters.tensor(f"altup{kind}_proj.weight", others, self.width, self.width)
             for kind in ("", "_unembd")
@@ -46,7 +48,7 @@ class Gemma3n(Gemma4):
 
         def projected(streams: list[Op], which: int, like: Op) -> list[Op]:
             ones = np.ones(self.width, np.float32)
-            magnitude = ops.Dot(like, ops.Norm(like, ones / self.width, _LEAST_SQUARE))
+            magnitude = ops.Dot(like, ops.Norm(like, np.full_like(ones, 1 / self.width), _LEAST_SQUARE))
             units = ops.Norm(ops.head_matmul(ops.Join(streams), projections[which]), ones, _LEAST_SQUARE)
             return [like, *product(magnitude, units).split(*[self.width] * others)]
 
