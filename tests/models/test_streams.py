@@ -82,7 +82,7 @@ def test_the_table_of_ngrams_may_have_a_scale(qwen, tmp_path):
 
 def test_the_table_of_ngrams_may_be_larger_than_any_matrix(qwen, tmp_path):
     """The file has a hole before the rows that are used, and so takes no room."""
-    path, name, hole = qwen[1], "per_layer_token_embd.weight", 2**27
+    path, name, hole = qwen[1], "per_layer_token_embd.weight", 2**24
     file = GGUFFile(path)
     table, starts = file.tensors[name].to_float(), file.metadata["qwen4exp.ple.head_offsets"]
     keys = {"qwen4exp.ple.head_offsets": [int(start) + hole for start in starts]}

@@ -21,7 +21,7 @@ _LEAST_SQUARE = 1e-20  # it only keeps a row of zeros from being divided by zero
 
 
 class Gemma3n(Gemma4):
-    checkpoint = Gemma3nCheckpoint  # type: ignore[assignment]  # it is spelt as Gemma 3 is
+    checkpoint = Gemma3nCheckpoint
     window_period = 5
     neutral_keys = {"altup.active_idx": (0,)}
 
