@@ -1,5 +1,7 @@
 """The families with latent attention."""
 
+import transformers
+
 from tests.families import STRETCHED, Family
 from tests.families.hybrid import bias_the_routers
 
@@ -13,6 +15,12 @@ def yarn(**scales):
     return {"rope_parameters": STRETCHED | {"rope_type": "yarn"} | scales}
 
 
+def with_whole_queries(config):
+    """As DeepSeek-V2-Lite is."""
+    config.q_lora_rank = None
+    return transformers.AutoModelForCausalLM.from_config(config, attn_implementation="eager")
+
+
 FAMILIES = {
     "deepseek2": Family(
         "deepseek_v2",
@@ -22,6 +30,7 @@ FAMILIES = {
             "plain yarn": yarn(),
             "odd sizes": {"kv_lora_rank": 26, "qk_nope_head_dim": 14, "qk_rope_head_dim": 6, "v_head_dim": 19},
         },
+        build=with_whole_queries,
     ),
     "deepseek3": Family(
         "deepseek_v3",

@@ -5,6 +5,7 @@ from forerun.models.blocks import Block
 from forerun.models.granite import HYBRID_CLASS, Granite, GraniteCheckpoint, attends_everywhere
 from forerun.models.lazy import LazyTensor
 from forerun.models.mamba2 import MAMBA_NAMES, adapt_mamba, mamba, mamba_metadata
+from forerun.models.recurrent import layer_types
 from forerun.models.settings import Metadata, Settings
 
 
@@ -17,8 +18,9 @@ class GraniteHybridCheckpoint(GraniteCheckpoint):
         return not attends_everywhere(settings)
 
     def metadata(self) -> Metadata:
-        kinds = self.settings.items("layer_types", self.layers, str) or ["mamba"] * self.layers
-        kv_heads = [self.kv_heads * (kind in ("attention", "full_attention")) for kind in kinds]
+        attending = "attention", "full_attention"  # as transformers 4 and 5 name them
+        kinds = layer_types(self, "mamba", "linear_attention", *attending) or ["mamba"] * self.layers
+        kv_heads = [self.kv_heads * (kind in attending) for kind in kinds]
         return super().metadata() | mamba_metadata(self) | {"attention.head_count_kv": kv_heads}
 
     def adapt(self, name: str, tensor: LazyTensor) -> LazyTensor:

@@ -24,6 +24,9 @@ def latent_attention(model: Architecture, block: Block, x: Op, turns: Rotation, 
     parameters, turned = model.parameters, 2 * len(turns.frequencies)
     rank = parameters.size("attention.kv_lora_rank")
     head_size = parameters.size("attention.key_length_mla", model.head_size)
+    if block.window or not model.causal:
+        setting = "attention.sliding_window" if block.window else "attention.causal = false"
+        raise parameters.error(f"{setting} is not supported with latent attention")
     if head_size <= turned:
         raise parameters.error(f"rope cannot turn {turned} of a latent head's {head_size} dimensions")
     query, rope_query = _queries(model, block, x, model.heads * head_size).split(head_size - turned, turned)

@@ -5,7 +5,7 @@ from typing import ClassVar
 from forerun.errors import ModelError
 from forerun.models.checkpoint import NAMES, Checkpoint
 from forerun.models.lazy import LazyTensor
-from forerun.models.recurrent import adapt_recurrent
+from forerun.models.recurrent import adapt_recurrent, layer_types
 from forerun.models.settings import Config, Metadata
 
 
@@ -23,6 +23,7 @@ class Lfm2Checkpoint(Checkpoint):
         **{"rope_theta": 1e6, "max_position_embeddings": 128000, "tie_word_embeddings": True, "conv_L_cache": 3},
         **{"block_auto_adjust_ff_dim": True, "block_ffn_dim_multiplier": 1, "block_multiple_of": 256},
     }
+    known_layers: ClassVar[tuple[str, ...]] = ("conv", "full_attention")
 
     def __init__(self, config: Config) -> None:
         super().__init__(config)
@@ -51,7 +52,7 @@ class Lfm2Checkpoint(Checkpoint):
         attending = self.settings.get("full_attn_idxs", range(self.layers))  # as the first configs say it
         if not isinstance(attending, list | range):
             raise ModelError("config.json: full_attn_idxs must list layers")
-        listed = self.settings.items("layer_types", self.layers, str)
+        listed = layer_types(self, *self.known_layers)
         return listed or ["full_attention" if layer in attending else "conv" for layer in range(self.layers)]
 
     def adapt(self, name: str, tensor: LazyTensor) -> LazyTensor:

@@ -25,6 +25,7 @@ class Lfm3Checkpoint(Lfm2Checkpoint):
         "embedding_norm": "output_norm",
     }
     defaults = {**Lfm2Checkpoint.defaults, "block_auto_adjust_ff_dim": False, "rope_local_base_freq": 1e4}
+    known_layers = ("conv", "full_attention", "sliding_attention")
     partial_rope = True
 
     def metadata(self) -> Metadata:

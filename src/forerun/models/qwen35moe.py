@@ -1,5 +1,7 @@
 """Qwen3.5 with experts, and beside them one that every token uses."""
 
+from typing import ClassVar
+
 from forerun.formats.gguf import Tensor
 from forerun.graph import ops
 from forerun.graph.ops import Function, Op
@@ -10,7 +12,7 @@ from forerun.models.settings import Metadata
 
 
 class Qwen35MoeCheckpoint(Qwen35Checkpoint):
-    classes = ("Qwen3_5MoeForCausalLM", "Qwen3_5MoeForConditionalGeneration")
+    classes: ClassVar[tuple[str, ...]] = ("Qwen3_5MoeForCausalLM", "Qwen3_5MoeForConditionalGeneration")
     names = {
         **Qwen35Checkpoint.names,
         **{f"mlp.shared_expert.{part}_proj": f"ffn_{part}_shexp" for part in ("gate", "up", "down")},

@@ -2,9 +2,11 @@
 
 import numpy as np
 
+from forerun.errors import ModelError
 from forerun.graph import ops
 from forerun.graph.ops import Function, Op
 from forerun.models.blocks import Block
+from forerun.models.checkpoint import Checkpoint
 from forerun.models.lazy import LazyTensor
 from forerun.models.parameters import Parameters
 
@@ -19,6 +21,14 @@ def convolution(parameters: Parameters, name: str, x: Op, taps: int, function: F
 def time_step(parameters: Parameters, block: Block, x: Op) -> Op:
     """How far each head's state decays with this token."""
     return ops.Apply(x + ops.Constant(parameters.vector(f"{block}.ssm_dt.bias", x.width)), Function("softplus"))
+
+
+def layer_types(checkpoint: Checkpoint, *known: str) -> list[str]:
+    """Empty if config.json does not list them."""
+    kinds = checkpoint.settings.items("layer_types", checkpoint.layers, str)
+    if unknown := [kind for kind in kinds if kind not in known]:
+        raise ModelError(f"config.json: layer_types has {unknown[0]!r:.40}, which is not supported")
+    return kinds
 
 
 def adapt_recurrent(name: str, tensor: LazyTensor) -> LazyTensor:
