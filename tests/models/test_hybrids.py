@@ -14,6 +14,7 @@ from tests.edited_models import edited
 from tests.models.test_dialects import TOKENS, renamed, same_logits
 from tests.models.test_llama_cpp import IN_THE_TOOLS
 
+RECIPES = "Q8_0", "Q4_K_M"
 WIDE = {"hidden_size": 256, "intermediate_size": 256, "moe_intermediate_size": 256}
 LONG_ROWS = {
     "qwen3next": WIDE | {"linear_key_head_dim": 128, "linear_value_head_dim": 128, "linear_num_value_heads": 4},
@@ -125,32 +126,33 @@ def test_a_setting_that_the_file_could_not_record_is_refused(tiny, tmp_path, fam
         check_config(tmp_path)
 
 
+def error_of_running(path):
+    """Against the same weights as floats. What is left is the rounding of activations."""
+    floats = {name: tensor.to_float() for name, tensor in GGUFFile(path).tensors.items()}
+    exact = LLM(edited(path, path.with_suffix(".floats"), tensors=floats), n_ctx=128).logits(TOKENS)
+    return np.median(np.abs(LLM(path, n_ctx=128).logits(TOKENS) - exact)) / exact.std()
+
+
 @pytest.mark.slow
+@pytest.mark.parametrize("recipe", RECIPES)
 @pytest.mark.parametrize("family", LONG_ROWS)
-def test_long_quantised_rows_keep_the_logits_near_and_the_bits_alike(tiny, tmp_path, monkeypatch, family):
-    source = tiny(family, "F32", **LONG_ROWS[family])
-    exact = LLM(source, n_ctx=128).logits(TOKENS)
-    for recipe, tolerance in ("Q8_0", 0.05), ("Q4_K_M", 0.4):
-        convert(source.parent, path := tmp_path / f"{recipe}.gguf", recipe)
-        rounded = LLM(path, n_ctx=128, threads=1).logits(TOKENS)
-        print(family, recipe, np.median(np.abs(rounded - exact)) / exact.std())
-        assert np.median(np.abs(rounded - exact)) < tolerance * exact.std()
-        for options in {"threads": 3, "n_ubatch": 1}, {"repack": False, "n_ubatch": 17}:
-            assert LLM(path, n_ctx=128, **options).logits(TOKENS).tobytes() == rounded.tobytes(), options
-        with monkeypatch.context() as patch:
-            for kernel_set in _native.kernel_sets():
-                patch.setenv("FORERUN_ISA", kernel_set)
-                assert LLM(path, n_ctx=128).logits(TOKENS[:20]).tobytes() == rounded[:20].tobytes(), kernel_set
+def test_long_quantised_rows_keep_the_logits_near_and_the_bits_alike(tiny, tmp_path, monkeypatch, family, recipe):
+    convert(tiny(family, "F32", **LONG_ROWS[family]).parent, path := tmp_path / "model.gguf", recipe)
+    assert error_of_running(path) < 0.1
+    expected = LLM(path, n_ctx=128, threads=1).logits(TOKENS)
+    for options in {"threads": 3, "n_ubatch": 1}, {"repack": False, "n_ubatch": 17}:
+        assert LLM(path, n_ctx=128, **options).logits(TOKENS).tobytes() == expected.tobytes(), options
+    for kernel_set in _native.kernel_sets():
+        monkeypatch.setenv("FORERUN_ISA", kernel_set)
+        assert LLM(path, n_ctx=128).logits(TOKENS[:20]).tobytes() == expected[:20].tobytes(), kernel_set
 
 
+@pytest.mark.parametrize("recipe", RECIPES)
 @pytest.mark.parametrize("family", [family for family in LONG_ROWS if family in IN_THE_TOOLS])
-def test_llama_quantize_chooses_the_same_types_and_its_file_runs(tiny, tmp_path, llama_cpp, family):
+def test_llama_quantize_chooses_the_same_types_and_its_file_runs(tiny, tmp_path, llama_cpp, family, recipe):
     source = tiny(family, "F32", **LONG_ROWS[family])
-    exact = LLM(source, n_ctx=128).logits(TOKENS)
-    for recipe, tolerance in ("Q8_0", 0.05), ("Q4_K_M", 0.4):
-        convert(source.parent, ours := tmp_path / f"ours-{recipe}.gguf", recipe)
-        llama_cpp("quantize", source, theirs := tmp_path / f"theirs-{recipe}.gguf", recipe, 1)
-        types = [{name: tensor.type for name, tensor in GGUFFile(path).tensors.items()} for path in (ours, theirs)]
-        assert types[0] == types[1]
-        print(family, recipe, np.median(np.abs(LLM(theirs, n_ctx=128).logits(TOKENS) - exact)) / exact.std())
-        assert np.median(np.abs(LLM(theirs, n_ctx=128).logits(TOKENS) - exact)) < tolerance * exact.std()
+    convert(source.parent, ours := tmp_path / "ours.gguf", recipe)
+    llama_cpp("quantize", source, theirs := tmp_path / "theirs.gguf", recipe, 1)
+    types = [{name: tensor.type for name, tensor in GGUFFile(path).tensors.items()} for path in (ours, theirs)]
+    assert types[0] == types[1]
+    assert error_of_running(theirs) < 0.1

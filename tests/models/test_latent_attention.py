@@ -1,5 +1,6 @@
 """deepseek2's cache, and the layouts that its files have had."""
 
+import gguf
 import numpy as np
 import pytest
 
@@ -31,6 +32,9 @@ def with_one_expansion(source, target):
 
 
 def llama_cpps_logits(llama_cpp, path):
+    for field in gguf.GGUFReader(path, "r+").fields.values():
+        if field.types == [gguf.GGUFValueType.INT32]:  # as `edited` writes numbers; llama.cpp insists on unsigned ones
+            field.parts[2][0] = gguf.GGUFValueType.UINT32
     options = "-c 512 -t 1 -ctk f32 -ctv f32 -fa off --no-warmup --save-logits --logits-output-dir"
     llama_cpp("debug", "-m", path, "-p", TEXT * 2, *options.split(), path.parent)
     return np.fromfile(path.with_name(f"llamacpp-{path.stem}.bin"), np.float32)

@@ -35,7 +35,9 @@ class Deepseek2(Architecture):
         return latent_attention(self, block, x, *self._positions)
 
     def feed_forward(self, block: Block, x: Op) -> Op:
-        if block.index < self.parameters.count("leading_dense_block_count"):
+        if (leading := self.parameters.count("leading_dense_block_count")) >= self.layers:
+            self.parameters.ignore_keys("expert_*")
+        if block.index < leading:
             return self.dense(block, x, block.hidden_width)
         hidden = self.parameters.count("expert_feed_forward_length", 0, block.index)
         y, shared = self.experts(block, x), self.parameters.count("expert_shared_count")
