@@ -122,6 +122,15 @@ def test_dense_modules_that_a_file_cannot_hold_are_refused(tmp_path, modules, ca
         converted(tmp_path)
 
 
+@pytest.mark.parametrize("name", ["1_Pooling/config.json", "3_Dense/config.json", "3_Dense/model.safetensors"])
+def test_a_damaged_file_of_a_module_is_named_with_its_folder(tmp_path, name):
+    make_encoder(tmp_path, "gemma-embedding")
+    add_dense_modules(tmp_path)
+    (tmp_path / name).write_text("{")
+    with pytest.raises(ModelError, match=name.replace("/", ": ")):
+        converted(tmp_path)
+
+
 def test_ollamas_embedding_gemma_gives_the_same_vectors(tmp_path):
     make_encoder(tmp_path, "gemma-embedding")
     add_dense_modules(tmp_path)
@@ -145,6 +154,23 @@ def test_llama_cpp_embeds_with_our_file(tmp_path, llama_cpp, family):
     options = "--pooling mean --embd-output-format array -t 1 -fa off --no-warmup"
     theirs = llama_cpp("embedding", "-m", tmp_path / "model.gguf", "-p", TEXT, *options.split(), until="]]")
     np.testing.assert_allclose(ours, json.loads(theirs.stdout)[0], atol=1e-3)
+
+
+def test_llama_cpp_ranks_with_our_modern_bert(tmp_path, llama_cpp):
+    make_encoder(tmp_path, "modern-bert-ranker")
+    [ours] = converted(tmp_path, **EXACT).rerank("a river", [TEXT])
+    options = "--embd-normalize -1 -t 1 -fa off --no-warmup"
+    pair = f"a river\t{TEXT}"
+    theirs = llama_cpp("embedding", "-m", tmp_path / "model.gguf", "-p", pair, *options.split(), until="rerank score")
+    assert ours == pytest.approx(float(theirs.stdout.split("rerank score 0:")[1].split()[0]), abs=3e-3)
+
+
+@pytest.mark.parametrize("layers", [1, None])
+def test_a_device_keeps_both_sides_of_a_window_and_takes_the_mean(tmp_path, opencl_driver, layers):
+    make_encoder(tmp_path, "modern-bert-ranker")
+    expected = converted(tmp_path).rerank("a river", TEXTS)
+    ours = LLM(tmp_path / "model.gguf", device="opencl", n_gpu_layers=layers).rerank("a river", TEXTS)
+    np.testing.assert_allclose(ours, expected, atol=1e-3)
 
 
 def test_the_files_of_its_converter_give_what_ours_do(tmp_path, llama_cpp_source):

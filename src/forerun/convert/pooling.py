@@ -1,5 +1,7 @@
 """How a sentence-transformers checkpoint makes one vector of a text's hidden states."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 from gguf import PoolingType
@@ -17,18 +19,19 @@ _DENSE_FILES = ("config.json", "model.safetensors")
 def module_files(folder: Path) -> list[str]:
     """The names, within the folder, of what the modules after the model need."""
     dense = [f"{path}/{name}" for path in _paths(folder, "Dense") for name in _DENSE_FILES]
-    return [*filter(None, [_pooling_file(folder)]), *dense]
+    return [*(f"{path}/config.json" for path in _paths(folder, "Pooling")), *dense]
 
 
 def read_pooling(folder: Path) -> PoolingType | None:
-    if not (name := _pooling_file(folder)):
+    if not (paths := _paths(folder, "Pooling")):
         return None
-    settings = read_json(_present(folder, name))
+    with _in_module(paths[0]):
+        settings = read_json(folder / paths[0] / "config.json")
     flags = (key for key, value in settings.items() if key.startswith("pooling_mode_") and value)
     modes = settings.get("pooling_mode") or [flag.split("_", 2)[2] for flag in flags]
     mode = "+".join(map(str, modes)) if isinstance(modes, list) else str(modes)
     if (mode := mode.removesuffix("_tokens").removesuffix("_token")) not in _MODES:
-        raise ModelError(f"{name}: the pooling {mode!r:.60} is not supported, only {', '.join(_MODES)}")
+        raise ModelError(f"{paths[0]}: the pooling {mode!r:.60} is not supported, only {', '.join(_MODES)}")
     return _MODES[mode]
 
 
@@ -36,19 +39,14 @@ def read_dense_layers(folder: Path) -> list[LazyTensor]:
     """The matrices that the pooled vector is multiplied by, in order."""
     layers = []
     for path in _paths(folder, "Dense"):
-        settings_file, weights_file = (_present(folder, f"{path}/{name}") for name in _DENSE_FILES)
-        settings, weights = read_json(settings_file), Weights(weights_file.parent)
+        with _in_module(path):
+            settings, weights = read_json(folder / path / "config.json"), Weights(folder / path)
         linear = str(settings.get("activation_function")).endswith(".Identity") and not settings.get("use_residual")
         if not linear or list(weights.shapes) != ["linear.weight"] or len(weights.shapes["linear.weight"]) != 2:
             raise ModelError(f"the Dense module {path} must be one matrix, with no bias, activation or residual")
         weights.check("linear.weight")
         layers.append(stored(weights, "linear.weight"))
     return layers
-
-
-def _pooling_file(folder: Path) -> str | None:
-    """The name, within the folder, of the pooling module's settings."""
-    return next((f"{path}/config.json" for path in _paths(folder, "Pooling")), None)
 
 
 def _paths(folder: Path, wanted: str) -> list[str]:
@@ -66,7 +64,10 @@ def _paths(folder: Path, wanted: str) -> list[str]:
     return paths
 
 
-def _present(folder: Path, name: str) -> Path:
-    if not (folder / name).exists():
-        raise ModelError(f"the checkpoint has no {name}, which {MODULES} calls for")
-    return folder / name
+@contextmanager
+def _in_module(path: str) -> Iterator[None]:
+    """A module's files have the same names as the model's own."""
+    try:
+        yield
+    except ModelError as error:
+        raise ModelError(f"{path:.80}: {error}") from error
