@@ -42,7 +42,8 @@ def fallback_for(tokenizer: Tokenizer) -> Fallback:
     words = set(re.findall("[a-z]+", titles.lower()))
     # Ollama's first Gemma 3 files say neither. Only its converter writes this key, and it offers no base Gemma 3.
     of_ollama = name == "gemma3" and "tokenizer.ggml.add_padding_token" in file.metadata and not words
-    converses = bool(words & _TUNED or ((stated or of_ollama) and not words & _UNTUNED))
+    ends_turns = stated and name != "chatml"  # some base models end every text with ChatML's token
+    converses = bool(words & _TUNED or ((ends_turns or of_ollama) and not words & _UNTUNED))
     source = template_source(name)
     if name == "gemma4" and file.get(f"{file.architecture}.embedding_length_per_layer_input", int, 0):  # E2B and E4B
         source = "{% set small_model = true %}" + source
