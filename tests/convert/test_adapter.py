@@ -25,7 +25,7 @@ def adapt_every_product(base, folder, *, rslora):
     weights, factors, random = load_file(base / "model.safetensors"), {}, np.random.default_rng(0)
     for name, weight in weights.items():
         if weight.ndim == 2 and not any(
-            part in name for part in ("embed_tokens", "embed_in", "wte", "wpe", ".experts")
+            part in name for part in ("embed_tokens", "embed_in", "wte", "wpe", ".experts", "kv_b_proj")
         ):
             weight = weight.T if ".c_" in name else weight
             rank, alpha = (2, 3) if ".0." in name else (4, 6)
@@ -39,7 +39,7 @@ def adapt_every_product(base, folder, *, rslora):
 
 
 # Their conversions reorder rows, reorder columns too, make a vector of a row, regroup, and transpose.
-@pytest.mark.parametrize("family", ["llama", "qwen35", "qwen35moe", "gptneox", "gpt2"])
+@pytest.mark.parametrize("family", ["llama", "qwen35", "qwen35moe", "gptneox", "gpt2", "deepseek3"])
 def test_an_adapter_gives_the_logits_of_the_merged_model(forerun, tiny, tmp_path, family):
     base = tiny(family, "F32")
     adapt_every_product(base.parent, tmp_path, rslora=family == "llama")

@@ -84,7 +84,8 @@ def _targets(checkpoint: Checkpoint, module: str, outputs: int, inputs: int) -> 
     if "token_embd.weight" in targets or (checkpoint.tied and "output.weight" in targets):
         raise ModelError(f"adapters of the embedding, or of a head that is tied to it, are not supported: {module}")
     parts = SOURCE_NAME.fullmatch(module)
-    if checkpoint.width not in (outputs, inputs) or (parts and int(parts["layer"] or 0) >= checkpoint.layers):
+    widths = checkpoint.width, *map(checkpoint.settings.get, ("q_lora_rank", "kv_lora_rank"))  # latent attention's
+    if not (outputs in widths or inputs in widths) or (parts and int(parts["layer"] or 0) >= checkpoint.layers):
         base = f"{checkpoint.layers} layers of width {checkpoint.width}"
         raise ModelError(f"{module} is {outputs} by {inputs}, which does not fit a base model with {base}")
     return targets
