@@ -2,6 +2,7 @@
 //
 // The arithmetic of one output is fixed by the weight type alone. Each group's dot product is an exact integer, so
 // instruction sets may sum it as they like. It is then scaled and added in float, in the order of the groups.
+// Types with integer factors have tiles of their own, in factor_tiles.h.
 #pragma once
 
 // One row's activations for one block of weights.

@@ -1,4 +1,4 @@
-// GGUF's quantised types: the grid of each, and where its fields lie in a block. kernels/formats.h reads them.
+// GGUF's quantised types: the grid of each, and where its fields lie in a block. kernels/formats/ reads them.
 #pragma once
 
 // One block in each lane.

@@ -3,7 +3,7 @@
 // IQ1, IQ2 and IQ3 store indices into grids of hundreds of entries, and looking those up takes a load for every four
 // or eight weights. Packing does it once, and stores each weight's level and sign, which byte operations decode.
 //
-// A file's type gives, for a block: `levels`, four to a word; the `signs` in words of 32, of which each serves
+// A file's type gives, for a block: `levels`, four to a word; the `signs`, 32 to a word, of which each serves
 // kSignRun weights; for each group the `step` that makes its factor, 2 * step + 1; and the bits of its half, `scale`.
 #pragma once
 
