@@ -83,6 +83,14 @@ def test_pieces_give_the_ids_of_the_whole_text(build, monkeypatch, name):
         assert list(chain(*tokenizer.encode_pieces(chunks, add_special=True))) == whole
 
 
+@pytest.mark.parametrize("digits", [200_000, 200_001, 200_002])  # on which the published pattern takes minutes
+def test_digits_are_grouped_from_the_right_across_blocks(build, digits):
+    tokenizer = build(bpe(["1 1", "11 1"], pre="tekken-num3"))
+    ids = tokenizer.encode("a " + "1" * digits)
+    groups = [tokenizer.tokens[token] for token in ids if "1" in tokenizer.tokens[token]]
+    assert groups == ["1" * (digits % 3)] * bool(digits % 3) + ["111"] * (digits // 3)
+
+
 @pytest.mark.parametrize("unit", ["some words ", "中文。", "12 ", "<s>"])
 def test_pieces_come_before_the_text_ends(build, unit):
     chunks = repeat(unit * 1000, 1000)

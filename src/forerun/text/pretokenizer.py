@@ -115,13 +115,20 @@ _NEAR_MATCHES = {
     (_BLOOM.replace("|.", "|[.").replace(")]+", "])]+"),): "bloom",
 }
 
+# As published, these take quadratic time: on spaces that do not trail, and on a long number.
+_LINEAR_FORMS = {
+    _TRAILING_SPACES: r"(?<!\s)\s++\Z",
+    _TEKKEN_THOUSANDS: _TEKKEN_THOUSANDS.replace(
+        _THOUSANDS, r"(?<!\p{N})\p{N}{1,2}(?=(?:\p{N}{3})*+(?!\p{N}))|\p{N}{3}"
+    ),
+}
+
 
 class PreTokenizer:
     def __init__(self, rule: Rule) -> None:
         import regex
 
-        # As published, the pattern for trailing spaces takes quadratic time on spaces that do not trail.
-        patterns = (r"(?<!\s)\s++\Z" if pattern == _TRAILING_SPACES else pattern for pattern in rule.patterns)
+        patterns = (_LINEAR_FORMS.get(pattern, pattern) for pattern in rule.patterns)
         self._cuts = [regex.compile(f"(?V1-f)({pattern})").split for pattern in patterns]
 
     def __call__(self, text: str) -> list[str]:

@@ -134,8 +134,9 @@ class Tokenizer(Vocabulary):
                 text, limit = "", _BLOCK
             elif len(text := (text or prefix) + part) >= limit:
                 words = self._words(text)
-                tokens += self._encode_words(words[:-_UNSETTLED_WORDS])
-                text = "".join(words[-_UNSETTLED_WORDS:])
+                settled = _settled(words)
+                tokens += self._encode_words(words[:settled])
+                text = "".join(words[settled:])
                 limit = max(_BLOCK, 2 * len(text))  # doubling keeps one endless word linear
             if len(tokens) >= _BLOCK // 8:
                 yield tokens
@@ -203,6 +204,14 @@ class Tokenizer(Vocabulary):
         if not self.file.get(RSTRIP_KEY, bool, False):
             return SpecialSplitter(ids)
         return SpecialSplitter(ids, tokens - {ids.get(spelling) for spelling in _NEVER_RSTRIP})
+
+
+def _settled(words: list[str]) -> int:
+    """How many of a block's words no further text can change. Some rules group a number's digits from its end."""
+    count = max(0, len(words) - _UNSETTLED_WORDS)
+    while count and (words[count - 1] + words[count]).isnumeric():
+        count -= 1
+    return count
 
 
 def _blocks(chunks: Iterable[str]) -> Iterator[str]:
