@@ -25,6 +25,7 @@ DATA = [
     "_native.pyi",
     "_quantize.pyi",
     "backends/opencl/kernels/common.cl",
+    "chat/templates/gemma4.jinja",
     "drafting/acceptance.json",
     "server/page/index.html",
     "server/page/vendor/marked.esm.js",

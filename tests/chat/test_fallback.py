@@ -138,3 +138,12 @@ def test_only_a_chat_model_is_given_a_prompt_as_a_message(tiny, tmp_path, foreru
     assert library == served
     assert served.endswith("<start_of_turn>user\nRain in Oslo?<end_of_turn>\n<start_of_turn>model\n")
     assert run == (served if title == "tiny-it" else "Rain in Oslo?")
+
+
+@pytest.mark.parametrize(
+    ("name", "family"),
+    [("openai-gpt-oss-120b", "gpt-oss"), ("unsloth-mistral-Devstral-Small-2507", "mistral-v7-tekken")],
+)
+def test_without_jinja_a_model_keeps_its_own_family(published, name, family):
+    source = template_source(family)
+    assert family_source(published(name)) == family_source(source) == source

@@ -35,7 +35,8 @@ _FAMILIES = {
     ),
 }
 CHATML = _FAMILIES["chatml"][1]
-_IN_FILES = "gemma3", "gemma4", "gpt-oss", "mistral-v7-tekken"
+_MARKED_FILES = {"gemma4": "<|turn>", "gpt-oss": "<|channel|>final", "mistral-v7-tekken": "[ARGS]"}
+_IN_FILES = "gemma3", *_MARKED_FILES
 
 
 def template_source(given: str) -> str:
@@ -51,8 +52,9 @@ def template_source(given: str) -> str:
 
 def family_source(source: str) -> str:
     """The plain format that a template is a variation of."""
-    if "<|turn>" in source:
-        return template_source("gemma4")
+    for name, marker in _MARKED_FILES.items():
+        if marker in source:
+            return template_source(name)
     for marker, plain in _FAMILIES.values():
         if marker in source:
             return plain

@@ -11,6 +11,7 @@ from typing import Any
 from forerun.chat.calls.generic import result_as_text
 from forerun.chat.conversation import CONTINUATION, Json
 from forerun.chat.messages import normalize
+from forerun.errors import InputError
 
 _ROLES = {"developer": "system", "function": "tool"}
 _REASONING = "reasoning_content", "reasoning", "thinking"
@@ -123,6 +124,11 @@ def _id(given: object, place: str) -> str:
 
 def _arguments(given: object) -> Json:
     """What is no object is kept under a key, so that the model sees what it wrote."""
+    if isinstance(given, Mapping):  # a program may give dates and the like
+        try:
+            given = _as_json(dict(given))
+        except (TypeError, ValueError, RecursionError) as error:
+            raise InputError(f"the arguments of a tool call are not JSON: {error}") from None
     for _ in range(2):  # some clients encode twice
         if isinstance(given, str):
             with suppress(ValueError, RecursionError):

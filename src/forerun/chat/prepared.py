@@ -97,7 +97,8 @@ class PreparedChat:
     def _reasoning_variables(self) -> Json:
         """Reasoning is on by default, as in llama-server. Some templates know its options by other names."""
         given = self._chat.variables
-        variables = {"enable_thinking": True} if self._capabilities.thinks else {}
+        # A client's grammar leaves no room for reasoning that only this default would have asked for.
+        variables = {"enable_thinking": True} if self._capabilities.thinks and not self._chat.grammar else {}
         for name, other in ("enable_thinking", "thinking"), ("reasoning_effort", "reasoning_strength"):
             if name in given and name not in self._template.source:
                 variables[other] = given[name]

@@ -1,7 +1,7 @@
 """Chat templates: messages to a prompt in which only the template speaks in control tokens."""
 
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from copy import copy
 from functools import cached_property
 from re import Pattern
@@ -12,7 +12,7 @@ from forerun.chat.families import CHATML
 from forerun.chat.masking import Mask, any_opener, spelled_opener
 from forerun.chat.messages import normalize
 from forerun.chat.splicing import splice
-from forerun.errors import ForerunError
+from forerun.errors import ForerunError, InputError
 from forerun.formats.gguf import GGUFFile
 from forerun.graph.prompt import Prompt
 from forerun.media.attachments import MARKER, Attachment, MediaEncoder, detach, marker, split
@@ -22,6 +22,14 @@ from forerun.text.tokenizer import Tokenizer
 _BARE = "{{ messages | map(attribute='content') | join('\\n') }}{{ eos_token }}"
 
 Rewriter = Callable[[Mapping[str, Any]], Mapping[str, Any]]
+
+
+@contextmanager
+def _refusing_depth() -> Iterator[None]:
+    try:
+        yield
+    except RecursionError:
+        raise InputError("the messages, tools or template variables are nested too deeply") from None
 
 
 class ChatTemplate:
@@ -113,6 +121,7 @@ class ChatTemplate:
 
         return SandboxedTemplate(self.source).render
 
+    @_refusing_depth()
     def _render_masked(self, inputs: Mapping[str, Any], add_generation_prompt: bool) -> tuple[str, Mask]:
         text = self._render(inputs, add_generation_prompt)
         mask = Mask(self._controls, text)
@@ -166,6 +175,7 @@ class ChatTemplate:
                     return first + "".join(map(str.__add__, markers, rest))
         return fill(plain)
 
+    @_refusing_depth()
     def _fill(self, inputs: Mapping[str, Any], add_generation_prompt: bool) -> str:
         tokenizer = self.tokenizer
         named = {"bos": tokenizer.bos, "eos": tokenizer.eos, "unk": tokenizer.unk, "pad": tokenizer.pad}

@@ -51,6 +51,10 @@ END_TOKENS_KEY = "tokenizer.ggml.eos_token_ids"  # Ollama's, for a model that ha
 # Ollama's files call some of these ordinary tokens, which a template could not write and a user's text could.
 _CONTROL_SPELLINGS = ("<start_of_turn>", "<start_of_image>", "<end_of_image>", "<|turn>")
 
+# Gemma 4 puts a tool's result between these, inside the model's own turn. Files call them user-defined, so that they
+# show in a reply, but a result could then spell its own end and go on as the model.
+_CALL_MARKUP = ('<|"|>', "<|tool_call>", "<tool_call|>", "<tool_response|>")
+
 # The Harmony format divides a reply into channels with these. Without them, reasoning would run into the answer.
 _CHANNEL_MARKUP = ("<|start|>", "<|channel|>", "<|constrain|>", "<|message|>", "<|end|>")
 
@@ -70,7 +74,7 @@ class Vocabulary:
             raise ModelError(f"{file.path}: the vocabulary is empty")
         self.ids = dict(zip(self.tokens, range(len(self)), strict=True))
         self.types = self.per_token("tokenizer.ggml.token_type", TokenType.NORMAL).astype(np.int32)
-        self.types[[self.ids[spelling] for spelling in _CONTROL_SPELLINGS if spelling in self.ids]] = TokenType.CONTROL
+        self.types[self._spelled(*_CONTROL_SPELLINGS, *_CALL_MARKUP)] = TokenType.CONTROL
 
         self.bos, self.eos, self.eot, self.eom = map(self._special_id, ("bos", "eos", "eot", "eom"))
         self.unk, self.sep, self.pad, self.mask = map(self._special_id, ("unknown", "seperator", "padding", "mask"))
@@ -82,8 +86,7 @@ class Vocabulary:
             token for token in (self.eos, *listed) if type(token) is int and 0 <= token < len(self)
         )
         self.end_of_generation = self._end_tokens()
-        markup = {self.ids[spelling] for spelling in _CHANNEL_MARKUP if spelling in self.ids}
-        self.markup = frozenset(markup - self.end_of_generation)
+        self.markup = frozenset(self._spelled(*_CHANNEL_MARKUP, *_CALL_MARKUP)) - self.end_of_generation
         self.control = self.of_type(TokenType.CONTROL) | self.of_type(TokenType.UNKNOWN)
 
     def __len__(self) -> int:
@@ -124,6 +127,9 @@ class Vocabulary:
                 return self.ids[spelling]
         default = _DEFAULT_IDS[self.model].get(kind)
         return default if default is not None and default < len(self) else None
+
+    def _spelled(self, *spellings: str) -> list[int]:
+        return [self.ids[spelling] for spelling in spellings if spelling in self.ids]
 
     def _end_tokens(self) -> frozenset[int]:
         spelled = {spelling: self.ids[spelling] for spelling in END_SPELLINGS if spelling in self.ids}

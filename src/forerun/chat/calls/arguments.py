@@ -68,8 +68,8 @@ class Notation:
             return ""
         pieces: list[str] = []
         closed = yield from self.read_string(reader, pieces.append, quote)
-        reader.keep(key := "".join(pieces) + '"' * closed)
-        return '"' + key
+        reader.keep((key := "".join(pieces)) + quote * closed)
+        return '"' + key + '"' * closed
 
     def read_keyword(self, reader: Reader) -> Reading[str]:
         """Likewise, between the parentheses of a call."""

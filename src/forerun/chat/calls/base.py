@@ -106,7 +106,10 @@ class Format(ABC):
                 reader.taken()
             if self.answer_tags and plan.apart and (yield from reader.spaced(self.answer_tags[0])):
                 read_marker(output, plan, reader.taken())
-                yield from reader.until(output.content, self.answer_tags[1])
+                ends = [self.answer_tags[1], *[self.opener] * bool(plan.tools)]
+                if (yield from reader.until(output.content, *ends)) == self.opener:
+                    reader.keep(self.opener)
+                    yield from self.read_begun_call(reader, output, plan.tools)
         output.muted = plan.required
         if plan.tools:
             yield from self.read_body(reader, output, plan)
