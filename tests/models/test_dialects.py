@@ -1,10 +1,14 @@
 """Files as Ollama and early converters wrote them give what today's files do."""
 
+import base64
+
 import numpy as np
 import pytest
 
-from forerun import LLM, ModelError
+from forerun import LLM, ModelError, models
 from forerun.formats.gguf import GGUFFile
+from forerun.graph.ops import Given, Rope
+from forerun.text import Tokenizer
 from tests.edited_models import edited
 
 TOKENS = list(range(3, 100))
@@ -19,6 +23,15 @@ def renamed(path, old, new):
     tensors = {name: tensor.to_float() for name, tensor in GGUFFile(path).tensors.items() if name.endswith(old)}
     assert tensors
     return dict.fromkeys(tensors) | {name.replace(old, new): values for name, values in tensors.items()}
+
+
+def as_architecture(path, name):
+    """The keys that give a file another architecture's name."""
+    file = GGUFFile(path)
+    own = {key: value for key, value in file.metadata.items() if key.startswith(f"{file.architecture}.")}
+    lists = {key: value.tolist() for key, value in own.items() if isinstance(value, np.ndarray)}
+    moved = {key.replace(file.architecture, name): value for key, value in (own | lists).items()}
+    return dict.fromkeys(own) | moved | {"general.architecture": name}
 
 
 @pytest.mark.parametrize("family", ["qwen35", "qwen35moe"])
@@ -76,6 +89,63 @@ def test_ollamas_gemma4_keeps_its_experts_scales_and_its_merges(tiny, tmp_path, 
     assert GGUFFile(theirs).metadata["tokenizer.ggml.model"] == "gemma4"
     assert forerun("quantize", theirs, tmp_path / "copy.gguf", "COPY").returncode == 0
     assert (tmp_path / "copy.gguf").read_bytes() == theirs.read_bytes()
+
+
+def test_ollamas_gemma3n_loses_the_tokens_that_have_no_row_for_each_layer(tiny, tmp_path):
+    file = GGUFFile(ours := tiny("gemma3n", "F32"))
+    keys = {"head_dim": 32, "laurel_rank": 8, "num_kv_shared_layers": 2, "altup.correct_scale": True}
+    keys |= {"altup.lr_multiplier": 1.0, "rope.freq_base_local": file.metadata["gemma3n.rope.freq_base_swa"]}
+    keys |= dict.fromkeys(["attention.key_length", "attention.value_length", "rope.freq_base_swa", "vocab_size"])
+    keys = {f"gemma3n.{key}": value for key, value in keys.items()}
+    keys["tokenizer.ggml.tokens"] = [*file.metadata["tokenizer.ggml.tokens"], "<image_soft_token>"]
+    keys["tokenizer.ggml.token_type"] = [*file.metadata["tokenizer.ggml.token_type"].tolist(), 3]
+    table = np.vstack([file.tensors["token_embd.weight"].to_float(), np.ones(64)])
+    theirs = edited(ours, tmp_path / "m.gguf", keys, {"token_embd.weight": table})
+    assert same_logits(ours, theirs)
+    assert Tokenizer(GGUFFile(theirs)).model == "gemma4"
+
+
+def test_ollamas_qwen25_vl_gets_its_name(sighted, tmp_path):
+    ours = sighted("qwen2vl") / "model.gguf"
+    keys = as_architecture(ours, "qwen25vl") | {"qwen25vl.vision.block_count": 1}
+    keys["qwen25vl.rope.mrope_section"] = keys.pop("qwen25vl.rope.dimension_sections")[:3]
+    assert same_logits(ours, edited(ours, tmp_path / "m.gguf", keys, VISION))
+
+
+def test_ollamas_qwen3_vl_places_pictures_as_the_model_does(sighted, tmp_path):
+    def picture_parts(name, keys):
+        path = edited(sighted("qwen3vl") / "model.gguf", tmp_path / name, {f"qwen3vl.{k}": v for k, v in keys.items()})
+        ops = models.load(GGUFFile(path)).program().ops
+        return {op.rotation.parts for op in ops if isinstance(op, Rope)}, sum(isinstance(op, Given) for op in ops)
+
+    usual = {"rope.dimension_sections": [24, 20, 20, 0], "n_deepstack_layers": 1}
+    theirs = dict.fromkeys(usual) | {"vision.deepstack_visual_indexes": [8]}
+    assert picture_parts("theirs.gguf", theirs) == picture_parts("usual.gguf", usual)
+
+
+def test_the_published_olmo_3_files_are_not_scaled_twice(tiny, tmp_path):
+    def with_factor(factor):
+        keys = {"olmo2.rope.scaling.factor": 8.0, "olmo2.rope.scaling.attn_factor": factor}
+        return edited(tiny("olmo3", "F32"), tmp_path / f"{factor}.gguf", keys)
+
+    plain = with_factor(None)
+    assert same_logits(plain, with_factor(1.2079441541679836))
+    assert not same_logits(plain, with_factor(1.1))
+
+
+@pytest.mark.parametrize("rule", [None, "default"])
+def test_the_first_llama_3_files_get_their_splitting_rule(build, rule):
+    tokens = [*map(str, range(128009)), "<|eot_id|>"]
+    vocabulary = {"tokens": tokens, "merges": ["1 2"], "model": "gpt2", "pre": rule, "bos_token_id": 128000}
+    assert build(vocabulary).encode("1234", add_special=True) == [128000, 123, 4]
+
+
+def test_ollamas_arctic_embed_2_gets_its_charsmap_as_bytes(encoder, tmp_path):
+    key, charsmap = "tokenizer.ggml.precompiled_charsmap", bytes(range(200))
+    theirs = edited(encoder("xlm-roberta"), tmp_path / "m.gguf", {key: list(base64.b64encode(charsmap).decode())})
+    assert GGUFFile(theirs).metadata[key].tobytes() == charsmap
+    with pytest.raises(ModelError, match="precompiled_charsmap"):
+        LLM(edited(theirs, tmp_path / "damaged.gguf", {key: ["é"]}))
 
 
 def test_ollamas_gpt_oss_gets_its_name_its_yarn_and_its_splitting_rule(tiny, tmp_path):

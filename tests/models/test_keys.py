@@ -8,6 +8,7 @@ from gguf import GGUFReader
 from forerun import LLM, InputError, ModelError, models
 from forerun.convert import convert
 from forerun.formats.gguf import GGUFFile
+from forerun.formats.weight_types import NewerType, dequantize
 from forerun.graph.ops import Rope
 from tests.checkpoints import make_checkpoint
 from tests.edited_models import edited
@@ -45,6 +46,21 @@ def test_a_products_scale_applies_before_its_bias(tiny, tmp_path, family):
     plain = tiny(family, "F32")
     scaled = with_scales(plain, tmp_path / "m.gguf")
     assert_close(*(LLM(path, n_ctx=128, **EXACT).logits(TOKENS) for path in (scaled, plain)), 1e-5)
+
+
+@pytest.mark.parametrize("family", ["qwen2", "mixtral"])
+def test_f8_weights_with_scales_give_the_logits_of_their_values(tiny, tmp_path, family):
+    plain, stored, widened = tiny(family, "F32"), {}, {}
+    levels = dequantize(np.arange(127, dtype=np.uint8), NewerType.F8_E4M3)
+    for name, tensor in GGUFFile(plain).tensors.items():
+        if name.startswith("blk") and len(tensor.shape) > 1 and "_inp" not in name:
+            values = tensor.to_float()
+            scales = np.abs(values).max((-2, -1), keepdims=True) / levels[-1]
+            codes = (np.searchsorted(levels[:-1], np.abs(values) / scales) + 128 * (values < 0)).astype(np.uint8)
+            stored |= {name: (codes.view(np.int8), NewerType.F8_E4M3), name.replace("weight", "scale"): scales.ravel()}
+            widened[name] = dequantize(codes, NewerType.F8_E4M3) * scales
+    paths = edited(plain, tmp_path / "f8.gguf", tensors=stored), edited(plain, tmp_path / "f32.gguf", tensors=widened)
+    assert_close(*(LLM(path, n_ctx=128, **EXACT).logits(TOKENS) for path in paths))
 
 
 def test_a_scale_leaves_what_an_adapter_adds_alone(tiny, tmp_path):

@@ -56,3 +56,10 @@ def rename_architecture(file: "GGUFFile", new: str) -> None:
     for key in [key for key in file.metadata if key.startswith(old)]:
         file.metadata[f"{new}.{key.removeprefix(old)}"] = file.metadata.pop(key)
     file.metadata["general.architecture"] = new
+
+
+def cut_vocabulary(file: "GGUFFile", size: int) -> None:
+    """Drops the later tokens, and their rows of the embedding."""
+    if (table := file.tensors.get("token_embd.weight")) and len(table.shape) == 2 and 0 < size < table.shape[0]:
+        table.data, table.shape = table.data[: table.data.size // table.shape[0] * size], (size, table.shape[1])
+        del file.get("tokenizer.ggml.tokens", list, [])[size:]

@@ -1,10 +1,13 @@
 """BERT and its kin: every token sees all others, norms follow the sums, and a head may score a pair of texts."""
 
+import base64
 import re
+from contextlib import suppress
 from typing import ClassVar
 
 import numpy as np
 
+from forerun.formats.gguf import GGUFFile
 from forerun.graph import ops
 from forerun.graph.ops import Function, Op, Rotation
 from forerun.models.blocks import Block
@@ -85,6 +88,14 @@ class Bert(GptStyle):
     needs_16_bits = False
     harmless_keys = ("classifier.relu",)  # of a head that the file lacks
     neutral_keys = {"attention.causal": (False,)}
+
+    @staticmethod
+    def standardize(file: GGUFFile) -> None:
+        """Ollama's Arctic Embed 2 lists the letters of its charsmap in Base64."""
+        key = "tokenizer.ggml.precompiled_charsmap"
+        if isinstance(letters := file.metadata.get(key), list):
+            with suppress(TypeError, ValueError):  # the tokenizer names what is wrong with any other list
+                file.metadata[key] = np.frombuffer(base64.b64decode("".join(letters), validate=True), np.uint8)
 
     def forward(self) -> Op:
         x = self.embed()

@@ -8,7 +8,7 @@ from functools import reduce
 
 import numpy as np
 
-from forerun.formats.dialects import supply_defaults
+from forerun.formats.dialects import cut_vocabulary, rename_key, supply_defaults
 from forerun.formats.gguf import GGUFFile
 from forerun.graph import ops
 from forerun.graph.ops import Function, Op
@@ -18,16 +18,24 @@ from forerun.models.gemma4 import Gemma4
 from forerun.models.streams import product
 
 _LEAST_SQUARE = 1e-20  # it only keeps a row of zeros from being divided by zero
+_OLLAMA_KEYS = {
+    "head_dim": "attention.key_length",
+    "num_kv_shared_layers": "attention.shared_kv_layers",
+    "rope.freq_base_local": "rope.freq_base_swa",
+}
 
 
 class Gemma3n(Gemma4):
     checkpoint = Gemma3nCheckpoint
     window_period = 5
-    neutral_keys = {"altup.active_idx": (0,)}
+    harmless_keys = ("altup.lr_multiplier", "laurel_rank")  # for training, and a size that the tensors bear out
+    neutral_keys = {"altup.active_idx": (0,), "altup.correct_scale": (True,)}
 
     @staticmethod
     def standardize(file: GGUFFile) -> None:
         """The defaults are what llama.cpp has built in. The first files give the shared layers as a float."""
+        if "gemma3n.rope.freq_base_local" in file.metadata:
+            _restate_ollamas(file)
         key = "gemma3n.attention.shared_kv_layers"
         if isinstance(shared := file.metadata.get(key), float) and shared.is_integer():
             file.metadata[key] = int(shared)
@@ -111,3 +119,12 @@ class Gemma3n(Gemma4):
         scores = self.linear(f"{block}.altup_router", normed, self.parameters.size("altup.num_inputs", 4))
         routed = ops.Apply(scores * (1 / self.width), Function("soft_cap", 1))
         return self.linear(f"{block}.altup_{purpose}_coef", routed, count).split(*[1] * count)
+
+
+def _restate_ollamas(file: GGUFFile) -> None:
+    for old, new in _OLLAMA_KEYS.items():
+        rename_key(file, old, new)
+    if file.get("tokenizer.ggml.model", str, "") == "gpt2":  # its merges are of characters, not of bytes
+        file.metadata["tokenizer.ggml.model"] = "gemma4"
+    if (table := file.tensors.get("per_layer_token_embd.weight")) and table.shape:
+        cut_vocabulary(file, table.shape[0])  # it has no rows here for the tokens of images and audio

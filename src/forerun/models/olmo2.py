@@ -7,7 +7,7 @@ from forerun.formats.gguf import GGUFFile
 from forerun.graph.ops import Op, Rotation
 from forerun.models.blocks import Architecture, Block
 from forerun.models.checkpoint import NAMES, Checkpoint
-from forerun.models.rope import window_rotation
+from forerun.models.rope import window_rotation, yarn_scale
 from forerun.models.rope_settings import rope_settings
 from forerun.models.settings import Config, Metadata
 
@@ -44,6 +44,10 @@ class Olmo2(Architecture):
         rename_architecture(file, "olmo2")
         if "olmo2.attention.sliding_window" in file.metadata:
             supply_defaults(file, {"rope.freq_base_swa": file.get("olmo2.rope.freq_base", float, 1e4)})
+        # The published files of OLMo 3 hold YaRN's whole scale where a factor on top of it belongs.
+        key, whole = "olmo2.rope.scaling.attn_factor", yarn_scale(file.get("olmo2.rope.scaling.factor", float, 1.0))
+        if file.get("olmo2.rope.scaling.type", str, "") == "yarn" and abs(file.get(key, float, 0.0) - whole) < 1e-5:
+            del file.metadata[key]
 
     def layer(self, block: Block, x: Op) -> Op:
         x += self.norm(f"{block}.post_attention_norm", self.attention(block, x))

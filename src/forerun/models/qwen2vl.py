@@ -1,5 +1,7 @@
 """The text model of Qwen2-VL and Qwen2.5-VL: Qwen2, with blocks of rope's pairs for a picture's rows and columns."""
 
+from forerun.formats.dialects import rename_architecture
+from forerun.formats.gguf import GGUFFile
 from forerun.models.blocks import Architecture
 from forerun.models.checkpoint import Checkpoint
 
@@ -12,3 +14,12 @@ class Qwen2VlCheckpoint(Checkpoint):
 class Qwen2Vl(Architecture):
     checkpoint = Qwen2VlCheckpoint
     rope_sections = "blocks"
+
+    @staticmethod
+    def is_relative(file: GGUFFile) -> bool:
+        return file.get("general.architecture", str, "") == "qwen25vl"  # Ollama's name
+
+    @staticmethod
+    def standardize(file: GGUFFile) -> None:
+        if Qwen2Vl.is_relative(file):
+            rename_architecture(file, "qwen2vl")
