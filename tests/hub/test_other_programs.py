@@ -3,6 +3,9 @@
 import hashlib
 import json
 import os
+import subprocess
+import sys
+import tempfile
 from pathlib import Path
 
 import pytest
@@ -181,6 +184,24 @@ def test_a_copy_that_is_not_whole_is_passed_over(hub, cache, ready, hold, fault)
     hub.repositories["org/repo"] = files = ready("m-Q8_0-00001-of-00002.gguf", "m-Q8_0-00002-of-00002.gguf")
     fault(Path(hold("org/repo", *files)[-1]))
     assert resolve("org/repo:Q8_0").is_relative_to(cache)
+
+
+@pytest.mark.parametrize("closed", [".", "snapshots/a", "snapshots/a/config.json"])
+def test_what_another_user_keeps_closed_counts_as_absent(monkeypatch, closed):
+    script = (
+        "import os, platformdirs; from forerun.hub.other_caches import held_file, listings, main_snapshot;"
+        "os.getuid() or os.setuid(65534);"  # nothing is closed to root
+        "list(listings('o/r')); print(main_snapshot('o/r'), held_file('o/r', 'config.json', ['a']))"
+    )
+    with tempfile.TemporaryDirectory() as shared:
+        Path(shared).chmod(0o755)
+        monkeypatch.setenv("HF_HUB_CACHE", shared)
+        for name in "refs/main", "snapshots/a/config.json":
+            (path := Path(shared, "models--o--r", name)).parent.mkdir(parents=True)
+            path.write_text("a")
+        Path(shared, "models--o--r", closed).chmod(0)
+        result = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
+    assert (result.stdout, result.stderr) == ("None None\n", "")
 
 
 def test_the_flat_cache_of_earlier_llama_cpp_builds_is_used_in_place(hub, ready, tmp_path):
