@@ -50,6 +50,14 @@ def test_a_repository_that_cannot_run_is_still_described(hub, ready, forerun):
     assert (result.returncode, "token_embd.weight" in result.stdout, hub.downloads) == (0, True, [])
 
 
+def test_weights_without_a_header_are_not_downloaded(hub, cache, checkpoint_files, forerun):
+    others = {name: data for name, data in checkpoint_files.items() if "safetensors" not in name}
+    hub.repositories["org/old"] = others | {"pytorch_model.bin": b"weights"}
+    result = forerun("inspect", "org/old")
+    assert (result.returncode, "forerun models pull" in result.stderr) == (1, True)
+    assert ("pytorch_model.bin" in hub.downloads, cache.exists()) == (False, False)
+
+
 def test_a_header_may_describe_far_more_than_this_machine_holds(ready):
     header = read_header(ready.model("m"))
     table = header.tensors["token_embd.weight"]

@@ -38,7 +38,7 @@ def preview(name: str | os.PathLike[str]) -> Located:
     def peek(disk: OnDisk) -> Located:
         from forerun.hub import sources
 
-        return sources.preview(disk) or sources.fetch(disk, None)
+        return sources.preview(disk)
 
     return _find(name, folders.preview, peek)
 

@@ -43,8 +43,8 @@ def fetch(disk: OnDisk, check: Check | None) -> Located:
         raise
 
 
-def preview(disk: OnDisk) -> Located | None:
-    """Leaves the cache alone. None for weights that have no headers."""
+def preview(disk: OnDisk) -> Located:
+    """Leaves the cache alone."""
     try:
         repository = Repository(disk.repository)
     except UnreachableError:
@@ -59,7 +59,7 @@ def preview(disk: OnDisk) -> Located | None:
     with TemporaryDirectory(prefix="forerun-") as temporary:
         download = Download(repository, Path(temporary, _short(repository.name)), links=True)
         if not conversion.has_headers(weights := conversion.fetch_description(download)):
-            return None
+            raise ModelError("its PyTorch .bin weights have no header to inspect; `forerun models pull` fetches them")
         with conversion.headers_only(download, weights) as folder:
             return conversion.preview(folder, folder.name, disk.quant, Path(repository.name))
 
