@@ -29,6 +29,7 @@ from forerun.media.source import SourceEncoder
 from forerun.models.adjustments import Adjustments
 from forerun.models.side_files import SideFile, side_file
 from forerun.runner import Runner
+from forerun.sampling.defaults import as_keys
 from forerun.text import Tokenizer
 
 if TYPE_CHECKING:
@@ -47,13 +48,11 @@ class TracedModel:
 
     def __init__(self, found: hub.Located, adjustments: Adjustments | None = None, n_ctx: int = 0) -> None:
         self.file, self._projector = found.open(), found.projector
-        if (side := side_file(self.file)) not in (
-            None,
-            SideFile.PROJECTOR,
-            SideFile.VOCABULARY,
-        ):  # those have their own
+        # The loader has more to say about a projector or a vocabulary.
+        if (side := side_file(self.file)) not in (None, SideFile.PROJECTOR, SideFile.VOCABULARY):
             raise ModelError(f"{self.file.path} is {side}, not a model")
         standardize(self.file)
+        self.file.metadata |= as_keys(found.sampling)
         self.architecture = models.load(self.file, adjustments, n_ctx)
         self.program = self.architecture.program()
         self.tokenizer = Tokenizer(self.file)

@@ -93,6 +93,19 @@ def test_ollamas_model_runs_with_its_projector_and_cannot_be_removed(ready, olla
     assert state(ollama.folder) == before
 
 
+def test_a_modelfiles_sampling_parameters_replace_the_files(ready, ollama):
+    def tokens(name, **options):
+        return LLM(name).generate("a", max_tokens=8, seed=1, **options).tokens
+
+    weights = ready.model("m", {"general.sampling.temp": 0.1, "general.sampling.top_k": 7})
+    parameters = b'{"temperature": 3, "repeat_penalty": 1.5, "num_ctx": 2048, "stop": ["<end>"]}'
+    for place in f"{LIBRARY}/m/latest", "manifests/hf.co/org/repo/latest":
+        ollama.add(place, ollama.manifest(model=weights, params=parameters))
+    path = resolve("m")
+    assert tokens("m") == tokens(path, temperature=3, repeat_penalty=1.5) != tokens(path)
+    assert tokens("m", temperature=0.1, repeat_penalty=1) == tokens("org/repo") == tokens(path)
+
+
 def test_ollamas_default_folder_is_in_the_home(ready, tmp_path, monkeypatch):
     monkeypatch.delenv("OLLAMA_MODELS")
     monkeypatch.setenv("HOME", str(tmp_path))
@@ -123,6 +136,7 @@ def test_the_hubs_address_never_means_ollamas_registry(hub, ready, ollama):
         (lambda ollama: b"{", "cannot be read: it is damaged"),
         (lambda ollama: b"[]", "cannot be read: it is damaged"),
         (lambda ollama: b'{"layers": [{"mediaType": "x", "digest": "../x"}]}', "cannot be read: it is damaged"),
+        (lambda ollama: ollama.manifest(model=b"m", params=b"[1]"), "cannot be read: it is damaged"),
         (lambda ollama: b'{"layers": null}', "holds no GGUF weights"),
         (lambda ollama: ollama.manifest(model=b"m").replace(b"sha256:6", b"sha256:7"), "is missing"),
         (lambda ollama: ollama.manifest(model=b"m", adapter=b"a"), "has a LoRA adapter; give -m .* --lora "),

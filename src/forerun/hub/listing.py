@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import islice
 from pathlib import Path, PurePosixPath
@@ -31,6 +31,7 @@ class Located:
     path: Path
     projector: "Located | None" = None
     file: GGUFFile | None = None  # if it has been opened already: a large vocabulary takes a while to parse
+    sampling: Mapping[str, object] = field(default_factory=dict)  # defaults that are kept beside the file, by option
 
     def open(self) -> GGUFFile:
         """The file as it is written."""

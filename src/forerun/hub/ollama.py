@@ -78,6 +78,7 @@ def _model(name: str, store: Path, layers: dict[str, list[Path]]) -> Located:
         raise ModelError(f"{name}: Ollama's file {weights[0]} is missing; pull the model again there")
     if layers["adapter"]:
         raise ModelError(f"{name}: it has a LoRA adapter; give -m {weights[0]} --lora {layers['adapter'][0]}")
+    parameters = dict(json.loads(layers["params"][0].read_bytes())) if layers["params"] else {}
     unused = "; its Modelfile's system prompt and messages are not used" * bool(layers["system"] or layers["messages"])
     log.info("using Ollama's %s%s", name, unused)
-    return Located(weights[0], next(map(Located, layers["projector"]), None))
+    return Located(weights[0], next(map(Located, layers["projector"]), None), sampling=parameters)

@@ -2,6 +2,7 @@
 
 import logging
 from contextlib import suppress
+from dataclasses import replace
 
 from forerun.errors import ModelError
 from forerun.hub import ollama, other_caches
@@ -61,8 +62,10 @@ class OnDisk:
         return right if is_ours and (right := default_conversion(cached)) != quant else None
 
     def _in_ollama(self, quant: str | None) -> Located | None:
+        """Without Ollama's parameters, so that a repository answers alike whichever program has downloaded it."""
         with suppress(ModelError):  # the hub has it too
-            return ollama.find(f"hf.co/{self.repository}:{quant or 'latest'}")
+            if found := ollama.find(f"hf.co/{self.repository}:{quant or 'latest'}"):
+                return replace(found, sampling={})
         return None
 
     def _in_ollamas_registry(self) -> Located | None:

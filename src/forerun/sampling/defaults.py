@@ -1,6 +1,7 @@
 """How a model's publisher wants it sampled: default options, and tokens that must never be chosen."""
 
 import logging
+from collections.abc import Mapping
 from typing import Any, cast
 
 import numpy as np
@@ -35,6 +36,11 @@ def sampling_defaults(file: GGUFFile) -> SamplingOptions:
     found = ((key, file.metadata.get(KEY_PREFIX + key)) for key in PUBLISHED)
     options = {PUBLISHED[key]: published_value(key, value, KEY_PREFIX + key) for key, value in found}
     return cast(SamplingOptions, {name: value for name, value in options.items() if value is not None})
+
+
+def as_keys(options: Mapping[str, object]) -> dict[str, object]:
+    """The metadata that would make these the defaults. Options that have no key are left out."""
+    return {KEY_PREFIX + key: options[name] for key, name in PUBLISHED.items() if name in options}
 
 
 def published_value(key: str, value: Any, name: str) -> Any:
