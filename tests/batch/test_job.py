@@ -12,8 +12,11 @@ from filelock import FileLock
 from forerun import LLM
 from forerun.batch import rows as rows_module
 from forerun.batch.results import RECORD
+from forerun.convert import convert
 from tests.batch.files import SYSTEM, answers, chat, read, row, write
+from tests.checkpoints import make_checkpoint
 from tests.edited_models import edited
+from tests.families.classic import LONG
 
 
 @pytest.fixture
@@ -66,6 +69,18 @@ def test_a_models_own_sampling_is_recorded_and_never_mixed_with_other_sampling(b
     for resumed in 1, 4:
         assert json.loads(batch(model=model).stdout)["resumed"] == resumed
         assert answers(out) == answers(tmp_path / "plain.jsonl")
+
+
+def test_a_job_that_began_with_the_long_rope_factors_keeps_them(batch, tmp_path):
+    make_checkpoint(folder := tmp_path / "phi3", "phi3", original_max_position_embeddings=128, rope_parameters=LONG)
+    convert(folder, model := tmp_path / "model.gguf", "F32")
+    rows = [row(str(n), "/v1/completions", prompt=list(range(5, n)), max_tokens=4, logprobs=1) for n in (50, 60, 200)]
+    write(tmp_path / "in.jsonl", rows)
+    batch("-c", 256, model=model, output="long.jsonl")
+    write(out := tmp_path / "out.jsonl", [{k: v for k, v in read(tmp_path / "long.jsonl")[0].items() if k != RECORD}])
+    for resumed in 1, 3:
+        assert json.loads(batch(model=model).stdout)["resumed"] == resumed
+        assert answers(out) == answers(tmp_path / "long.jsonl")
 
 
 def test_rows_without_a_seed_differ_from_each_other_but_not_from_run_to_run(batch, tmp_path):

@@ -8,7 +8,7 @@ from typing import Protocol
 
 from forerun.batch.output import Output, open_output
 from forerun.batch.progress import Progress, Totals
-from forerun.batch.record import Record, with_built_in_sampling
+from forerun.batch.record import Record, with_first_defaults
 from forerun.batch.results import Result, malformed
 from forerun.batch.rows import Row, by_prefix, read_rows
 from forerun.batch.worker import Worker
@@ -40,7 +40,7 @@ def run_job(source: Path, target: Path, config: ServiceConfig, start: StartWorke
     with open_output(target) as output:
         total = output.expect(read_rows(source, config.body_bytes))
         kept = output.resume(config.name)
-        config = with_built_in_sampling(config) if output.has_unrecorded else config
+        config = with_first_defaults(config) if output.has_unrecorded else config
         with start(config, max(total - kept, 1)) as workers:
             left = by_prefix(filter(output.lacks, read_rows(source, config.body_bytes)))
             totals = asyncio.run(_work(left, workers, output, Totals(total, kept)))

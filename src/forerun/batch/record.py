@@ -2,6 +2,7 @@
 
 import hashlib
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -9,10 +10,12 @@ from typing import Any
 import xxhash
 from pydantic_core import from_json, to_json
 
+from forerun import hub
 from forerun.api.load_options import LoadOptions, SpeculationOptions
 from forerun.api.model import Model
 from forerun.api.options import ChatOptions, EmbedOptions
 from forerun.dialects.config import ServiceConfig
+from forerun.errors import ModelError
 from forerun.options import checked, declared
 from forerun.sampling.defaults import PUBLISHED
 
@@ -41,8 +44,15 @@ def recorded_options(config: ServiceConfig) -> Record:
     return dict(sorted(record.items()))
 
 
-def with_built_in_sampling(config: ServiceConfig) -> ServiceConfig:
-    """The first release did not read a model's own sampling defaults, so a job that it began goes on without them."""
+def with_first_defaults(config: ServiceConfig) -> ServiceConfig:
+    """A job that the first release began goes on as it began.
+
+    That release read no sampling defaults from a model, and gave one with LongRoPE its whole context and long factors.
+    """
+    with suppress(ModelError):  # the workers will report it, or find the model on their own machines
+        file = hub.preview(config.model).open()
+        if "rope_factors_long.weight" in file.tensors and not config.load.get("n_ctx"):
+            config = replace(config, load=config.load | {"n_ctx": file.get(f"{file.architecture}.context_length", int)})
     built_in = {name: declared(ChatOptions)[name].default for name in PUBLISHED.values()}
     return replace(config, defaults=checked(ChatOptions, {**built_in, **config.defaults}))
 
