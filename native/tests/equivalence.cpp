@@ -229,8 +229,9 @@ Floats latent(const Model& model, const Path& path) {
     e.append("", attention(*z, layer, {.scale = 0.2f, .window = 9, .ahead = 8}, *y));
     e.append("", columns(*y, 0, 1, kSize, *few));
     e.append("", apply(*few, {Curve::kSigmoid}, *steps));
+    const Floats bias = random.floats(kWidth);  // drawn here, since compilers differ in the order of arguments
     e.append_recurrent("", [&](StateLayout& state) {
-        return convolution(*y, random.floats(2 * kWidth), *z, state, random.floats(kWidth), {Curve::kSignedRoot});
+        return convolution(*y, random.floats(2 * kWidth), *z, state, bias, {Curve::kSignedRoot});
     });
     e.append_recurrent("", [&](StateLayout& state) {
         return delta_rule({*few, *few, *z, *steps, *steps, true, false}, Floats(kMany, -1), 1, *y, state);
@@ -238,7 +239,7 @@ Floats latent(const Model& model, const Path& path) {
     e.append("", gated(*steps, *y, {Curve::kAtMost, 0.5f}, *z));
     e.append("", dot(*x, *z, *one));
     e.append("", join({few, steps}, *pairs, kMany));
-    e.append("", route(*z, random.floats(kWidth), *routes, {Gating::kSigmoid, random.floats(kWidth), 0.f, kMany, 2}));
+    e.append("", route(*z, random.floats(kWidth), *routes, {Gating::kSigmoid, bias, 0.f, kMany, 2}));
     e.append("", join({pairs, one, routes}, e.buffer(joined)));
     Buffer& out = e.buffer(e.select_outputs({joined}, kOut));
     e.append("", apply(e.buffer(joined), {Curve::kIdentity}, out));
