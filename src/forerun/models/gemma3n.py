@@ -106,12 +106,8 @@ class Gemma3n(Gemma4):
         gains = self._coefficients(block, "correct", actual, count)
         first, *others = (stream + error + product(gain, error) for stream, gain in zip(predicted, gains, strict=True))
 
-        size = self.parameters.size("embedding_length_per_layer_input")
         scales = ops.Constant(self.parameters.vector(f"{block}.altup_correct_scale.weight", self.width))
-        gate = self.linear(f"{block}.inp_gate", product(scales, first), size)
-        own = ops.Columns(self._layer_inputs, block.index * size, size, self.layers * size)
-        embedded = self.linear(f"{block}.proj", ops.Gated(gate, own, self.activation), self.width)
-        embedded = self.norm(f"{block}.post_norm", embedded)
+        embedded = self.layer_embedding(block, product(scales, first))
         return [first, *(stream + embedded for stream in others)]
 
     def _coefficients(self, block: Block, purpose: str, x: Op, count: int) -> list[Op]:

@@ -20,7 +20,8 @@ class Gemma4(Gemma3):
     checkpoint: ClassVar[type[Checkpoint]] = Gemma4Checkpoint
     attention_scale = 1.0
     looks_ahead_only_in_windows = True
-    harmless_keys = ("attention.scale",)  # from a setting of Gemma 3 that a config may keep, and the model does not use
+    # From a setting of Gemma 3 that a config may keep, and the model does not use.
+    harmless_keys: ClassVar[tuple[str, ...]] = ("attention.scale",)
 
     @staticmethod
     def standardize(file: GGUFFile) -> None:
@@ -38,13 +39,18 @@ class Gemma4(Gemma3):
 
     def layer(self, block: Block, x: Op) -> Op:
         x = super().layer(block, x)
-        if size := self.parameters.count("embedding_length_per_layer_input"):
-            gate = self.linear(f"{block}.inp_gate", x, size)
-            own = ops.Columns(self._layer_inputs, block.index * size, size, self.layers * size)
-            projected = self.linear(f"{block}.proj", ops.Gated(gate, own, self.activation), self.width)
-            x += self.norm(f"{block}.post_norm", projected)
+        if self.parameters.count("embedding_length_per_layer_input"):
+            x += self.layer_embedding(block, x)
         scale = self.parameters.optional(f"{block}.layer_output_scale.weight", 1)
         return x if scale is None else x * float(scale[0])
+
+    def layer_embedding(self, block: Block, x: Op) -> Op:
+        """The token's embedding for this layer, gated by `x`."""
+        size = self.parameters.size("embedding_length_per_layer_input")
+        gate = self.linear(f"{block}.inp_gate", x, size)
+        own = ops.Columns(self._layer_inputs, block.index * size, size, self.layers * size)
+        projected = self.linear(f"{block}.proj", ops.Gated(gate, own, self.activation), self.width)
+        return self.norm(f"{block}.post_norm", projected)
 
     def attention(self, block: Block, x: Op) -> Op:
         kind, width = bool(block.window), block.kv_heads * block.head_size

@@ -3,14 +3,12 @@
 from typing import ClassVar
 
 from forerun.formats.gguf import GGUFFile
-from forerun.graph import ops
 from forerun.graph.ops import Function, Op
 from forerun.models.blocks import Architecture, Block
 from forerun.models.checkpoint import Checkpoint
 from forerun.models.lfm2_checkpoint import Lfm2Checkpoint
 from forerun.models.recurrent import convolution
-
-_IDENTITY = Function("identity")
+from forerun.models.streams import product
 
 
 class Lfm2(Architecture):
@@ -33,5 +31,5 @@ class Lfm2(Architecture):
             return super().attention(block, x)
         name, taps = f"{block}.shortconv", self.parameters.size("shortconv.l_cache")
         before, after, x = self.linear(f"{name}.in_proj", x, 3 * self.width).split(*[self.width] * 3)
-        mixed = convolution(self.parameters, f"{name}.conv", ops.Gated(before, x, _IDENTITY), taps, _IDENTITY)
-        return self.linear(f"{name}.out_proj", ops.Gated(after, mixed, _IDENTITY), self.width)
+        mixed = convolution(self.parameters, f"{name}.conv", product(before, x), taps, Function("identity"))
+        return self.linear(f"{name}.out_proj", product(after, mixed), self.width)

@@ -5,12 +5,13 @@ import math
 import numpy as np
 
 from forerun.graph import ops
-from forerun.graph.ops import Function, Op
+from forerun.graph.ops import Op
 from forerun.models.blocks import Architecture, Block
 from forerun.models.checkpoint import Checkpoint, Names
 from forerun.models.lazy import LazyTensor
 from forerun.models.recurrent import adapt_recurrent, convolution, time_step
 from forerun.models.settings import Metadata
+from forerun.models.streams import product
 
 MAMBA_NAMES: Names = {
     "mamba.in_proj": "ssm_in",
@@ -49,17 +50,13 @@ def mamba(model: Architecture, block: Block, x: Op) -> Op:
     value, key, query = convolved.split(width, key_width, key_width)  # x, B and C
     step = time_step(parameters, block, step)
     read = ops.SelectiveScan(value, query, key, step, step, floats("ssm_a", heads, 1), state_size, grouped=True)
-    gated = ops.Gated(gate, read + _times(floats("ssm_d", heads, 1), value), ops.SILU)
+    gated = ops.Gated(gate, read + product(ops.Constant(floats("ssm_d", heads, 1)), value), ops.SILU)
     weight = floats("ssm_norm.weight", groups, width // groups)
     if groups == 1:
         normed: Op = ops.Norm(gated, weight, model.epsilon)
     else:  # a norm's runs share their weights, and these do not
-        normed = _times(weight, ops.Norm(gated, np.ones(width // groups, np.float32), model.epsilon))
+        normed = product(ops.Constant(weight), ops.Norm(gated, np.ones(width // groups, np.float32), model.epsilon))
     return model.linear(f"{block}.ssm_out", normed, model.width)
-
-
-def _times(factors: ops.Floats, x: Op) -> Op:
-    return ops.Gated(ops.Constant(factors), x, Function("identity"))
 
 
 def mamba_metadata(checkpoint: Checkpoint) -> Metadata:

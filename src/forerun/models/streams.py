@@ -1,4 +1,4 @@
-"""Arithmetic for models that keep several residual streams."""
+"""Arithmetic on whole rows, mostly for models that keep several residual streams."""
 
 from forerun.graph import ops
 from forerun.graph.ops import Function, Op
@@ -6,7 +6,7 @@ from forerun.models.blocks import Architecture
 
 
 def product(factors: Op, x: Op) -> Op:
-    """There is a factor for each value, or one for the whole row."""
+    """There is a factor for each value, or one for each run of them."""
     return ops.Gated(factors, x, Function("identity"))
 
 
