@@ -3,6 +3,8 @@ import json
 import numpy as np
 import pytest
 
+from forerun import ModelError
+from forerun.convert import check_config
 from tests.checkpoints import make_checkpoint
 
 YARN_SCALE = 1 + 0.1 * np.log(4)  # what every engine applies unasked
@@ -121,3 +123,13 @@ def test_gemma2_has_its_caps_unless_the_config_says_null(empty):
     keys = hyperparameters(empty.convert(), "gemma2.")
     assert (keys["final_logit_softcapping"], keys["attention.sliding_window"]) == (30, 0)
     assert "attn_logit_softcapping" not in keys
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [("```json\n{}\n```", "line 1 column 1 .* reads '```json'"), ("// mine\n{}", "'// mine'"), (" \n", "it is empty")],
+)
+def test_a_config_that_is_not_json_shows_where_it_fails(tmp_path, text, cause):
+    (tmp_path / "config.json").write_text(text)
+    with pytest.raises(ModelError, match=f"config.json is not valid JSON: .*{cause}"):
+        check_config(tmp_path)

@@ -69,6 +69,10 @@ def read_text(path: Path) -> str:
 def read_value(path: Path) -> Any:
     try:
         return json.loads(read_text(path))
+    except json.JSONDecodeError as error:
+        found = error.doc[error.pos : error.pos + 20].partition("\n")[0]
+        cause = f"{error}, where it reads {found!r}" if found else error if error.doc.strip() else "it is empty"
+        raise ModelError(f"{path.name} is not valid JSON: {cause}") from error
     except (ValueError, RecursionError) as error:
         raise ModelError(f"{path.name} is not valid JSON: {error}") from error
 
