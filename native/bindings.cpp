@@ -201,9 +201,10 @@ NB_MODULE(_native, m) {
         .def(
             "mapped_matrix",
             [](Executor& e, int type, int outputs, int inputs, const Array<const uint8_t>& data) {
+                e.hold(std::make_shared<Array<const uint8_t>>(data));  // nb::keep_alive is quadratic in the experts
                 return e.add_matrix(type, outputs, inputs, span(data), false);
             },
-            nb::arg(), nb::arg(), nb::arg(), nb::arg().noconvert(), nb::keep_alive<1, 5>())
+            nb::arg(), nb::arg(), nb::arg(), nb::arg().noconvert())
         .def("constant", [](Executor& e, const Vector& values) { return e.add_constant(span(values)); })
         .def("scales",
              [](Executor& e, const Vector& usual, int out) { e.append("embed", scales(copy(usual), e.buffer(out))); })

@@ -5,6 +5,7 @@
 
 #include <deque>
 #include <map>
+#include <memory>
 #include <mutex>
 #include <string>
 #include <string_view>
@@ -23,6 +24,7 @@ class Executor {
     int add_buffer(int width);
     int add_constant(std::span<const float> values);  // a buffer with these in every row
     int add_matrix(int type, int outputs, int inputs, std::span<const uint8_t> source, bool repack);
+    void hold(std::shared_ptr<const void> owner) { owners_.push_back(std::move(owner)); }  // of a mapped matrix
     Buffer& buffer(int id) { return buffers_.at(id); }
     const Matrix& matrix(int id) const { return matrices_.at(id); }
     // An operation that needs the batch's tokens must say so: it cannot follow `select_outputs`.
@@ -78,6 +80,7 @@ class Executor {
     int max_rows_, slot_count_ = 0;
     Arena weights_, activations_;
     std::deque<Buffer> buffers_;  // a deque, because operations refer to the elements
+    std::vector<std::shared_ptr<const void>> owners_;
     std::deque<Matrix> matrices_;
     std::vector<Entry> program_;
     std::vector<Layer> layers_;

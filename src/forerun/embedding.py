@@ -43,7 +43,8 @@ class Embedder:
         if self._runtime.program.source:
             raise InputError("an encoder-decoder model gives no embeddings")
         if self.pooling == "rank":
-            raise InputError("this model ranks documents: rerank with it, or choose another pooling")
+            use = "rerank with it, or choose" if self.can_rank else "forerun cannot rerank with a decoder, so choose"
+            raise InputError(f"this model ranks documents: {use} another pooling")
         inputs = []
         for index, text in enumerate(texts):
             with naming(f"{field}[{index}]"):

@@ -20,6 +20,9 @@ from tests.models.test_same_bits import SAMPLED, TOKENS
 
 EXACT = {"cache_type_k": "f32", "cache_type_v": "f32", "n_ctx": 512, "draft": "off"}
 ON_THE_CPU = {"mixtral": 2, "qwen3moe": 2, "gemma4-moe": 2, "gpt-oss": 2, "qwen35": 2, "qwen35moe": 3}
+ON_THE_CPU |= {"deepseek2": 2, "deepseek3": 2, "glm-flash": 2, "qwen3next": 3, "lfm2": 2, "lfm2moe": 3}
+ON_THE_CPU |= {"lfm3": 2, "granitehybrid": 2, "granitehybrid-moe": 3, "granitemoe": 2}
+ON_THE_CPU |= {"granitemoe-shared": 2, "gemma3n": 4, "qwen4exp": 4}
 
 
 def assert_close(ours, expected, tolerance=1e-4):

@@ -32,7 +32,8 @@ def dry_layout(program: Program, options: BackendOptions) -> CacheLayout:
 
 def footprint(program: Program, options: BackendOptions, n_ctx: int) -> Footprint:
     rows = n_ctx if program.encodes else min(options.step_rows, n_ctx)
-    widths = {op.width for op in program.ops if op is not program.outputs[LOGITS]}
+    # Only the few rows that want logits reach the head, its scale and its cap.
+    widths = {op.width for op in program.ops} - {program.output_width(LOGITS) * program.has_head}
     own = Footprint(
         weight_bytes(program),
         sequence_bytes(dry_layout(program, options), n_ctx),
