@@ -81,7 +81,6 @@ INLINE void factor_tile(const Tile tile, auto breathe) {
         I32 totals[R][V]{};
         const auto add_group = [&](int g) LAMBDA {
             breathe();
-            asm volatile("" : :);  // or GCC moves all of a block's prefetches to its start
             U32 sums[R][V];
             UNROLL for (int step = 0; step < kSteps; ++step) {
                 const bool first = step % kRun == 0, last = step % kRun == kRun - 1 || step == kSteps - 1;

@@ -23,7 +23,12 @@ struct Loops {
     template <class Source, int V, int R, int Lines, Level kLevel>
     [[gnu::noinline]] static uintptr_t run_tile(const Tile& shared, Prefetcher<kLevel> ahead) {
         const Tile tile = shared;  // a copy that the stores cannot alias
-        const auto breathe = [&]() LAMBDA { ahead.advance(Lines); };
+        const auto breathe = [&]() LAMBDA {
+            ahead.advance(Lines);
+            // Otherwise GCC moves all of a block's prefetches to its start. They are then more than a core can have
+            // in flight, which costs Q4_K a third of its decoding speed on Zen 2.
+            if constexpr (!kFloat) asm volatile("" : :);
+        };
         if constexpr (kFloat) {
             const float* x = reinterpret_cast<const float*>(tile.activations);
             float_tile<V, R>(
