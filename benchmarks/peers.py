@@ -1,7 +1,7 @@
 """Runs forerun beside native builds of llama.cpp and ik_llama.cpp, and prints the tables of docs/performance.md.
 
 The engines take turns, with the same file, threads and cache type, and every figure is a median. Use an idle machine.
-llama.cpp runs with and without repacking, since its tiled kernels take only weights that it has not repacked.
+Each peer runs with and without repacking, since some of its fastest kernels take only weights that are not repacked.
 """
 
 import argparse
@@ -14,8 +14,9 @@ from typing import Any
 from processes import FORERUN, run, warm
 
 PROMPT, GENERATED, DEEP = 512, 32, 4096
-ENGINES = "forerun", "llama.cpp", "llama.cpp, no repacking", "ik_llama.cpp"
-COLOURS = "#1f6feb", "#d0d7de", "#9aa3ad", "#57606a"
+ENGINES = "forerun", "llama.cpp", "llama.cpp, no repacking", "ik_llama.cpp", "ik_llama.cpp, no repacking"
+COLOURS = "#1f6feb", "#d0d7de", "#9aa3ad", "#57606a", "#24292f"
+OUT_OF_THE_RACE = 0.6  # a peer that is below this share of the fastest in the first round runs no more
 
 
 @dataclass(frozen=True)
@@ -32,16 +33,16 @@ def rate(engine: str, case: Case, test: str, args: argparse.Namespace) -> float:
     """Tokens a second."""
     prompt, generated = (PROMPT, 0) if test == "prefill" else (0, GENERATED)
     common = "-m", case.model, "-t", args.threads, "-r", 1 if prompt or case.depth else 2, "-o", "json", "-p", prompt
+    repack = int(not engine.endswith("no repacking"))
     if engine == "forerun":
         isa = {"FORERUN_ISA": "avx2"} if case.avx2 else {}
         done = run(*FORERUN, "bench", *common, "-n", generated, "-d", case.depth, "--rows", 0, environment=isa)
     elif engine.startswith("llama.cpp"):
-        repack = int(engine == "llama.cpp")
         done = run(args.llama_cpp / "llama-bench", *common, "-n", generated, "-d", case.depth, "--repack", repack)
     else:
         tests = ("-n", 0, "-gp", f"{case.depth},{generated}") if case.depth else ("-n", generated)
         libraries = {"LD_LIBRARY_PATH": str(args.ik_avx2)} if case.avx2 else {}
-        done = run(args.ik / "llama-bench", *common, *tests, "-fa", 1, "-rtr", 1, environment=libraries)
+        done = run(args.ik / "llama-bench", *common, *tests, "-fa", 1, "-rtr", repack, environment=libraries)
     return float(json.loads(done.stdout[done.stdout.index("[") :])[0]["avg_ts"])
 
 
@@ -51,17 +52,26 @@ def lead(rates: dict[str, float]) -> float:
     return ours / max(theirs)
 
 
+def medians(engines: tuple[str, ...], case: Case, test: str, rounds: int, args: argparse.Namespace) -> dict[str, float]:
+    samples = {engine: [rate(engine, case, test, args)] for engine in engines}
+    least = OUT_OF_THE_RACE * max(samples[engine][0] for engine in engines[1:])
+    for _ in range(rounds - 1):
+        for engine, own in samples.items():
+            if engine == "forerun" or own[0] >= least:
+                own.append(rate(engine, case, test, args))
+    return {engine: median(own) for engine, own in samples.items()}
+
+
 def compare(cases: list[Case], args: argparse.Namespace) -> dict[tuple[Case, str], dict[str, float]]:
     results: dict[tuple[Case, str], dict[str, float]] = {}
-    print("| Model | Test |", " | ".join(ENGINES), "| Against the fastest peer |\n|---|---|" + "--:|" * 5)
+    print("| Model | Test |", " | ".join(ENGINES), "| Against the fastest peer |\n|---|---|" + "--:|" * 6)
     for case in cases:
-        engines = (ENGINES[0], ENGINES[-1]) if case.avx2 else ENGINES if args.ik else ENGINES[:-1]
+        engines = (ENGINES[0], *ENGINES[3:]) if case.avx2 else ENGINES if args.ik else ENGINES[:3]
         # Memory bandwidth varies more than anything else on a shared machine, so decoding gets more rounds.
-        rounds = {"prefill": 1 if case.avx2 else args.rounds, "decoding": 2 * args.rounds - 1}
+        rounds = {"prefill": args.prefill_rounds, "decoding": args.rounds}
         for test, count in ({"decoding": 1} if case.depth else rounds).items():
             warm(case.model)
-            samples = [[rate(engine, case, test, args) for engine in engines] for _ in range(count)]
-            rates = results[case, test] = dict(zip(engines, map(median, zip(*samples, strict=True)), strict=True))
+            rates = results[case, test] = medians(engines, case, test, count, args)
             cells = (f"{rates[engine]:.1f}" if engine in rates else "" for engine in ENGINES)
             print(f"| {case} | {test} |", " | ".join(cells), f"| {lead(rates):.2f}x |", flush=True)
     return results
@@ -107,8 +117,8 @@ def draw(results: dict[tuple[Case, str], dict[str, float]], models: list[Path], 
     for axes, test in zip(figure.subplots(1, 2), ("prefill", "decoding"), strict=True):
         rows = [results[Case(model), test] for model in models]
         for place, engine in enumerate(rows[0]):
-            places = [index + 0.22 * (place - (len(rows[0]) - 1) / 2) for index in range(len(models))]
-            bars = axes.bar(places, [row[engine] for row in rows], 0.22, label=engine, color=COLOURS[place])
+            places = [index + 0.18 * (place - (len(rows[0]) - 1) / 2) for index in range(len(models))]
+            bars = axes.bar(places, [row[engine] for row in rows], 0.18, label=engine, color=COLOURS[place])
             axes.bar_label(bars, fmt="%.0f", fontsize="small")
         labels = [f"{model.stem}\n{lead(row):.2f}x" for model, row in zip(models, rows, strict=True)]
         axes.set_xticks(range(len(models)), labels)
@@ -116,7 +126,9 @@ def draw(results: dict[tuple[Case, str], dict[str, float]], models: list[Path], 
         axes.set_title(f"{test.capitalize()}, tokens a second")
         axes.spines[["top", "right"]].set_visible(False)
         axes.margins(y=0.1)
-    figure.legend(*axes.get_legend_handles_labels(), loc="outside lower center", ncols=4, frameon=False)
+    figure.legend(
+        *axes.get_legend_handles_labels(), loc="outside lower center", ncols=5, fontsize="small", frameon=False
+    )
     figure.savefig(path, dpi=110)
 
 
@@ -130,6 +142,7 @@ def main() -> None:
     add("--ik-avx2", type=Path, help="the folder of the libraries in its AVX2 wheel, to compare with AVX2 forced")
     add("--threads", type=int, default=2)
     add("--rounds", type=int, default=3)
+    add("--prefill-rounds", type=int, default=1)
     add("--short", action="store_true", help="leave out the run at depth, and the tables of steps and start-up")
     add("--chart", type=Path, help="the picture to write")
     args = parser.parse_args()
