@@ -13,7 +13,6 @@ from forerun.backends.machine import usable_cores
 from forerun.backends.resources import RESOURCES
 from forerun.backends.sizing import DeviceLayers, plan_cache
 from forerun.errors import InputError
-from forerun.formats.gguf import Tensor
 from forerun.graph import ops
 from forerun.graph.backend import BackendOptions, Outputs
 from forerun.graph.batch import Batch, Span
@@ -35,7 +34,7 @@ class CpuBackend:
         self.kernel_set = os.environ.get("FORERUN_ISA", "").strip().lower() or _native.kernel_sets()[-1]
         self.threads = options.threads or usable_cores()
         self.arithmetic = f"cpu {_REVISION} {options.key_type} {options.value_type}"
-        types = {value.type.name for op in program.ops for value in vars(op).values() if isinstance(value, Tensor)}
+        types = {tensor.type.name for op in program.ops for tensor in op.tensors}
         self.arithmetic += "".join(f" {name}" for name in sorted(types & _REVISED_TYPES))
         self._batch_threads = options.batch_threads or self.threads
         self._program = program

@@ -1,13 +1,11 @@
 """The memory that a program will need on the CPU, worked out without reading a weight."""
 
-from collections.abc import Iterator
 from dataclasses import replace
 from typing import NamedTuple
 
 from forerun.backends.cpu import CpuBackend
 from forerun.backends.sizing import sequence_bytes
 from forerun.backends.weights import has_kernels, packed_size
-from forerun.formats.gguf import Tensor
 from forerun.graph.backend import BackendOptions
 from forerun.graph.layout import PAGE_TOKENS, CacheLayout
 from forerun.graph.ops import EmbedHashed, Lookup
@@ -46,11 +44,5 @@ def footprint(program: Program, options: BackendOptions, n_ctx: int) -> Footprin
 
 def weight_bytes(program: Program) -> int:
     """Once they are packed. A table that is only looked up in stays on disk."""
-    tensors = set(_multiplied(program))
+    tensors = {one for op in program.ops if not isinstance(op, Lookup | EmbedHashed) for one in op.tensors}
     return sum(packed_size(one.type, one.data.size) if has_kernels(one.type) else one.data.size for one in tensors)
-
-
-def _multiplied(program: Program) -> Iterator[Tensor]:
-    for op in program.ops:
-        if not isinstance(op, Lookup | EmbedHashed):
-            yield from (value for value in vars(op).values() if isinstance(value, Tensor))

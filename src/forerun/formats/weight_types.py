@@ -30,7 +30,9 @@ def dequantize(data: NDArray[np.uint8], kind: StoredType) -> NDArray[np.float32]
         case "Q2_0":
             return _evenly_spaced(data, [-1, 0, 1, 2])
         case "F8_E4M3":
-            return _e4m3_values()[data]
+            import ml_dtypes
+
+            return np.asarray(data.view(ml_dtypes.float8_e4m3fn), np.float32)
         case name if name in _PLAIN:
             return data.view(_PLAIN[name]).astype(np.float32)
     return gguf.dequantize(data, gguf.GGMLQuantizationType(kind))
@@ -42,10 +44,3 @@ def _evenly_spaced(data: NDArray[np.uint8], levels: list[int]) -> NDArray[np.flo
     fields = blocks[:, 2:, None] >> np.arange(0, 8, bits, dtype=np.uint8) & len(levels) - 1
     values: NDArray[np.float32] = np.array(levels, np.float32)[fields] * blocks[:, :2].view("<f2")[..., None]
     return values.reshape(*data.shape[:-1], data.shape[-1] // 18 * 128 // bits)
-
-
-def _e4m3_values() -> NDArray[np.float32]:
-    exponent, mantissa = np.divmod(np.arange(128), 8)
-    magnitudes = np.ldexp(mantissa + 8 * (exponent > 0), np.maximum(exponent, 1) - 10)
-    magnitudes[127] = np.nan
-    return np.concatenate([magnitudes, -magnitudes]).astype(np.float32)

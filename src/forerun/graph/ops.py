@@ -55,6 +55,10 @@ class Op:
     def inputs(self) -> list["Op"]:
         return [value for value in vars(self).values() if isinstance(value, Op)]
 
+    @property
+    def tensors(self) -> list[Tensor]:
+        return [value for value in vars(self).values() if isinstance(value, Tensor)]
+
     def __add__(self, other: "Op") -> "Op":
         return Add(self, other)
 

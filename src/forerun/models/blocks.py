@@ -20,7 +20,7 @@ from forerun.models.checkpoint import GELU_FORMS, Checkpoint
 from forerun.models.harmless import BUNDLED_TENSORS, HARMLESS_KEYS, HARMLESS_TENSORS, NEUTRAL_KEYS
 from forerun.models.parameters import Parameters
 from forerun.models.quant_mix import QuantMix
-from forerun.models.rope import Sections, alibi_slopes, rotation, with_parts
+from forerun.models.rope import Sections, alibi_slopes, rotation, window_rotation, with_parts
 
 
 @dataclass(frozen=True)
@@ -45,6 +45,7 @@ class Architecture:
     ffn_norm = "ffn_norm"
     head_norms = False  # whether each query and key head is normalised
     window_period = 0  # every layer of this many, the last, has no window; 0 for none
+    plain_rope_in_windows = False  # whether windowed layers are spared the scaling that stretches a context
     looks_ahead_only_in_windows = False  # whether a picture's cells are causal in the layers without a window
     truncate_yarn = True
     rope_sections: Sections = None  # how rope's pairs are shared out among the parts of a position
@@ -87,6 +88,7 @@ class Architecture:
             if self.activation in GELU_FORMS and parameters.assume("hidden_activation", *names):
                 self.activation = form
         self._rotations: dict[float, Rotation] = {}  # by the windowed layers' own base, or 0
+        self._plain_rotations: dict[int, Rotation] = {}  # by head size
         self._adapters = loras(adjustments, file.architecture)
         self._control_vectors = control_vectors(adjustments, self.layers, self.width)
 
@@ -129,10 +131,12 @@ class Architecture:
         """The last hidden state."""
         x = self.embed()
         for block in self.blocks():
-            x = self.layer(block, x)
-            if str(block) in self._control_vectors:
-                x += ops.Constant(self._control_vectors[str(block)])
+            x = self.steered(block, self.layer(block, x))
         return self.norm("output_norm", x)
+
+    def steered(self, block: Block, x: Op) -> Op:
+        """With the layer's control vector, if it has one."""
+        return x + ops.Constant(self._control_vectors[str(block)]) if str(block) in self._control_vectors else x
 
     def embed(self) -> Op:
         return ops.Embed(self.table)
@@ -182,6 +186,13 @@ class Architecture:
         query, key, value = self.queries_keys_values(block, x, self.heads * block.head_size)
         return self.linear(f"{block}.attn_output", self.attend(block, query, self.store(block, key, value)), self.width)
 
+    def gated_attention(self, block: Block, x: Op, gates: int) -> Op:
+        """With sigmoid gates on the result: one for each head, or for each value."""
+        query, key, value = self.queries_keys_values(block, x, self.heads * block.head_size)
+        mixed = self.attend(block, query, self.store(block, key, value))
+        gated = ops.Gated(self.linear(f"{block}.attn_gate", x, gates), mixed, Function("sigmoid"))
+        return self.linear(f"{block}.attn_output", gated, self.width)
+
     def queries_keys_values(self, block: Block, x: Op, query_width: int) -> list[Op]:
         if not block.kv_heads or self.heads % block.kv_heads:
             raise self.parameters.error(f"{self.heads} attention heads cannot share {block.kv_heads} key heads evenly")
@@ -216,6 +227,10 @@ class Architecture:
         """None for a model without rope."""
         if self.alibi_bias:
             return None
+        if block.window and self.plain_rope_in_windows:
+            if block.head_size not in self._plain_rotations:
+                self._plain_rotations[block.head_size] = window_rotation(self.parameters, block.head_size)
+            return self._plain_rotations[block.head_size]
         base = self.parameters.number("rope.freq_base_swa", 0.0) if block.window else 0.0
         if base not in self._rotations:  # left until a tensor has borne out the head size
             interleaved, truncate = self.checkpoint.interleave_rope, self.truncate_yarn

@@ -169,7 +169,7 @@ class Checkpoint:
         heads = {"attn_q": self.heads, "attn_k": self.kv_heads}.get(name.partition(".")[0])
         if not heads or not self.interleave_rope or tensor.shape[0] != heads * self.head_size:
             return tensor
-        return tensor.take(np.arange(tensor.shape[0]).reshape(heads, 2, -1).swapaxes(1, 2).ravel())
+        return tensor.interleaved(heads)
 
     def windowed_layers(self) -> list[bool]:
         """Empty where config.json leaves that to the family."""

@@ -4,11 +4,8 @@ from typing import ClassVar
 
 from forerun.formats.dialects import rename_key, supply_defaults
 from forerun.formats.gguf import GGUFFile
-from forerun.graph.ops import Rotation
-from forerun.models.blocks import Block
 from forerun.models.checkpoint import Checkpoint
 from forerun.models.gemma2 import GEMMA_DEFAULTS, Gemma2, Gemma2Checkpoint
-from forerun.models.rope import window_rotation
 from forerun.models.rope_settings import rope_settings
 from forerun.models.settings import Metadata
 
@@ -38,9 +35,9 @@ class Gemma3(Gemma2):
     checkpoint: ClassVar[type[Checkpoint]] = Gemma3Checkpoint
     head_norms = True
     window_period = 6
+    plain_rope_in_windows = True
     largest_layers = 62
     harmless_keys: ClassVar[tuple[str, ...]] = ("rope.global.freq_base", "rope.local.freq_base")  # restated below
-    _window_rotation: Rotation | None = None
 
     @staticmethod
     def standardize(file: GGUFFile) -> None:
@@ -62,9 +59,3 @@ class Gemma3(Gemma2):
         tokens, table = file.get("tokenizer.ggml.tokens", list, []), file.tensors.get("token_embd.weight")
         if table and table.shape[:1] == (len(tokens) - 1,):  # the last stands for an image, and has no row
             tokens.pop()
-
-    def rotation(self, block: Block) -> Rotation | None:
-        if not block.window:
-            return super().rotation(block)
-        self._window_rotation = self._window_rotation or window_rotation(self.parameters, block.head_size)
-        return self._window_rotation

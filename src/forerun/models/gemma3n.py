@@ -63,8 +63,7 @@ class Gemma3n(Gemma4):
         streams = projected([x] * others, 0, x)
         for block in self.blocks():
             streams = self._alternate(block, streams)
-            if str(block) in self._control_vectors:
-                streams = [stream + ops.Constant(self._control_vectors[str(block)]) for stream in streams]
+            streams = [self.steered(block, stream) for stream in streams]
         return self.norm("output_norm", reduce(ops.Add, projected(streams[1:], 1, streams[0])) * (1 / len(streams)))
 
     def layer(self, block: Block, x: Op) -> Op:

@@ -43,6 +43,10 @@ class LazyTensor:
 
         return replace(self, shape=(len(order), *self.shape[1:]), read=read)
 
+    def interleaved(self, heads: int) -> Self:
+        """In each head, the rows of its two halves in turn: rope's pairs become neighbours."""
+        return self.take(np.arange(self.shape[0]).reshape(heads, 2, -1).swapaxes(1, 2).ravel())
+
     def regroup(self, groups: int, members: int, entries: int, *, start: int = 0, columns: bool = False) -> Self:
         """Sees the rows or columns from `start` on as groups of members of entries, and orders them by member."""
         length = self.shape[columns]

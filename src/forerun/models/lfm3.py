@@ -1,17 +1,13 @@
 """LFM3: LFM2 with a gate on each attention head, a norm after each branch, and a window in some layers."""
 
-from functools import cached_property
-
 import numpy as np
 
 from forerun.errors import ModelError
-from forerun.graph import ops
-from forerun.graph.ops import Function, Op, Rotation
+from forerun.graph.ops import Op
 from forerun.models.blocks import Architecture, Block
 from forerun.models.lazy import LazyTensor
 from forerun.models.lfm2 import Lfm2
 from forerun.models.lfm2_checkpoint import Lfm2Checkpoint
-from forerun.models.rope import window_rotation
 from forerun.models.rope_settings import rope_settings
 from forerun.models.settings import Metadata
 
@@ -50,6 +46,7 @@ class Lfm3Checkpoint(Lfm2Checkpoint):
 class Lfm3(Lfm2):
     checkpoint = Lfm3Checkpoint
     output_norm = "output_norm"
+    plain_rope_in_windows = True
     standardize = staticmethod(Architecture.standardize)
 
     def layer(self, block: Block, x: Op) -> Op:
@@ -59,16 +56,4 @@ class Lfm3(Lfm2):
         return x + self.norm(f"{block}.post_ffw_norm", self.feed_forward(block, self.norm(f"{block}.ffn_norm", x)))
 
     def attention(self, block: Block, x: Op) -> Op:
-        if not block.kv_heads:
-            return super().attention(block, x)
-        query, key, value = self.queries_keys_values(block, x, self.heads * block.head_size)
-        mixed = self.attend(block, query, self.store(block, key, value))
-        gates = self.linear(f"{block}.attn_gate", x, self.heads)
-        return self.linear(f"{block}.attn_output", ops.Gated(gates, mixed, Function("sigmoid")), self.width)
-
-    def rotation(self, block: Block) -> Rotation | None:
-        return self._window_rotation if block.window else super().rotation(block)
-
-    @cached_property
-    def _window_rotation(self) -> Rotation:
-        return window_rotation(self.parameters, self.head_size)
+        return self.gated_attention(block, x, self.heads) if block.kv_heads else super().attention(block, x)

@@ -5,7 +5,7 @@ import numpy as np
 from forerun.formats.dialects import supply_defaults
 from forerun.formats.gguf import GGUFFile
 from forerun.graph import ops
-from forerun.graph.ops import Function, Op, Rotation
+from forerun.graph.ops import Op, Rotation
 from forerun.models.blocks import Architecture, Block
 from forerun.models.muse_glimmer_checkpoint import POST_NORM_EPSILON, MuseGlimmerCheckpoint
 
@@ -29,10 +29,7 @@ class MuseGlimmer(Architecture):
         return x + self._post_norm(f"{block}.post_ffw_norm", hidden)
 
     def attention(self, block: Block, x: Op) -> Op:
-        query, key, value = self.queries_keys_values(block, x, self.heads * block.head_size)
-        mixed = self.attend(block, query, self.store(block, key, value))
-        gate = self.linear(f"{block}.attn_gate", x, mixed.width)
-        return self.linear(f"{block}.attn_output", ops.Gated(gate, mixed, Function("sigmoid")), self.width)
+        return self.gated_attention(block, x, self.heads * block.head_size)
 
     def rotation(self, block: Block) -> Rotation | None:
         return super().rotation(block) if block.window else None

@@ -1,13 +1,11 @@
 """OLMo 2: norms follow the branches, and span all query or key heads. OLMo 3 has a window in three layers of four."""
 
-from functools import cached_property
-
 from forerun.formats.dialects import rename_architecture, supply_defaults
 from forerun.formats.gguf import GGUFFile
-from forerun.graph.ops import Op, Rotation
+from forerun.graph.ops import Op
 from forerun.models.blocks import Architecture, Block
 from forerun.models.checkpoint import NAMES, Checkpoint
-from forerun.models.rope import window_rotation, yarn_scale
+from forerun.models.rope import yarn_scale
 from forerun.models.rope_settings import rope_settings
 from forerun.models.settings import Config, Metadata
 
@@ -34,6 +32,7 @@ class Olmo2Checkpoint(Checkpoint):
 class Olmo2(Architecture):
     checkpoint = Olmo2Checkpoint
     window_period = 4
+    plain_rope_in_windows = True
 
     @staticmethod
     def is_relative(file: GGUFFile) -> bool:
@@ -56,10 +55,3 @@ class Olmo2(Architecture):
     def queries_keys_values(self, block: Block, x: Op, query_width: int) -> list[Op]:
         query, key, value = super().queries_keys_values(block, x, query_width)
         return [self.norm(f"{block}.attn_q_norm", query), self.norm(f"{block}.attn_k_norm", key), value]
-
-    def rotation(self, block: Block) -> Rotation | None:
-        return self._window_rotation if block.window else super().rotation(block)
-
-    @cached_property
-    def _window_rotation(self) -> Rotation:
-        return window_rotation(self.parameters, self.head_size)

@@ -1,7 +1,7 @@
 """Checked access to a model file's hyperparameters and tensors."""
 
 import logging
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sized
 from fnmatch import fnmatchcase
 
 import numpy as np
@@ -33,7 +33,7 @@ class Parameters:
         self._file = file
         self._unused = dict.fromkeys(file.tensors)
         self._prefix = f"{file.architecture}."
-        self._unread = {key.removeprefix(self._prefix): None for key in file.metadata if key.startswith(self._prefix)}
+        self._keys = [key.removeprefix(self._prefix) for key in file.metadata if key.startswith(self._prefix)]
         self._asked: set[str] = set()
         if refused := _matching(file.metadata, UNSUPPORTED_KEYS):
             raise self.error(f"the key {refused[0]!r:.80} changes the arithmetic in a way that is not supported")
@@ -131,8 +131,7 @@ class Parameters:
 
     def ignore_keys(self, *patterns: str) -> None:
         """For keys that cannot matter, given what has been read."""
-        for key in _matching(self._unread, patterns):
-            self._read(key)
+        self._asked.update(_matching(self._keys, patterns))
 
     def was_read(self, key: str) -> bool:
         """Whether the model asked for it. The file need not have it."""
@@ -155,10 +154,10 @@ class Parameters:
         self.ignore_keys(*harmless)
         for key, values in neutral.items():
             self.assume(key, *values)
-        if self._unread:
-            key = self._prefix + next(iter(self._unread))
+        if unread := [key for key in self._keys if key not in self._asked]:
+            key = self._prefix + unread[0]
             value = " ".join(repr(self._file.metadata[key]).split())
-            what = f"the key {key!r:.120} (set to {value:.40}){_others(self._unread)}"
+            what = f"the key {key!r:.120} (set to {value:.40}){_others(unread)}"
             raise self.error(f"{what} may change the result, and is not supported")
 
     def check_tensors(self, harmless: Iterable[str], bundled: Iterable[str] = ()) -> None:
@@ -173,7 +172,6 @@ class Parameters:
             _log.warning("skipped %d tensors that the text model does not use, such as %r", len(skipped), skipped[0])
 
     def _read(self, key: str) -> str:
-        self._unread.pop(key, None)
         self._asked.add(key)
         return self._prefix + key
 
@@ -191,5 +189,5 @@ def _matching(names: Iterable[str], patterns: Iterable[str]) -> list[str]:
     return [name for name in names if any(fnmatchcase(name, pattern) for pattern in patterns)]
 
 
-def _others(names: Mapping[str, None]) -> str:
+def _others(names: Sized) -> str:
     return f", like {len(names) - 1} more," if len(names) > 1 else ""

@@ -38,8 +38,7 @@ class Qwen4Exp(Qwen35Moe):
                 result = branch(block, self._mix(f"{block}.{name}_up", normed, low_rank))
                 weights = (ops.Apply(scores * (1 / count), _SIGMOID) * 2).split(*[1] * count)
                 streams = [stream + product(weight, result) for stream, weight in zip(streams, weights, strict=True)]
-            if str(block) in self._control_vectors:
-                streams = [stream + ops.Constant(self._control_vectors[str(block)]) for stream in streams]
+            streams = [self.steered(block, stream) for stream in streams]
         normed = ops.Join(norm_each(self, "output_hc_norm", streams))
         low_rank = self.linear("output_hc_down", normed, self.parameters.size("hyper_connection.low_rank"))
         return self._mix("output_hc_up", normed, low_rank)

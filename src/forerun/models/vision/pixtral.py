@@ -58,8 +58,7 @@ class PixtralCheckpoint(TowerCheckpoint):
 
     def convert(self, name: str, tensor: LazyTensor) -> dict[str, LazyTensor]:
         if ".attn_q." in name or ".attn_k." in name:  # the file's rope turns neighbouring dimensions
-            heads = self.settings.count("num_attention_heads")
-            tensor = tensor.take(np.arange(tensor.shape[0]).reshape(heads, 2, -1).swapaxes(1, 2).ravel())
+            tensor = tensor.interleaved(self.settings.count("num_attention_heads"))
         return {name: tensor}
 
 

@@ -3,7 +3,8 @@
 // `x` may be one value wide.
 kernel void combine(global const float* x, int x_width, ENDING) {
     const int column = get_global_id(0), row = get_global_id(1);
-    if (column < width) finish(x[row_at(row, x_width) + (x_width == width ? column : column / (width / x_width))], row, column, ending);
+    const int own = x_width == width ? column : column / (width / x_width);
+    if (column < width) finish(x[row_at(row, x_width) + own], row, column, ending);
 }
 
 // Copies `count` values to column `to`: `size` of every `period`, from `first` on. An `x_width` of 0 is a constant.
