@@ -1,6 +1,7 @@
 """Runs forerun beside native builds of llama.cpp and ik_llama.cpp, and prints the tables of docs/performance.md.
 
-The engines take turns, with the same file, threads and cache type, and every figure is a median. Use an idle machine.
+The engines take turns, with the same file, threads and cache type, and a figure is the median of its rounds: by default
+one for prefill and three for decoding. Use an idle machine.
 Each peer runs with and without repacking, since some of its fastest kernels take only weights that are not repacked.
 """
 
